@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from kfac_analysis.convergence.sweeps import convergence_study as convergence_study
     from kfac_analysis.convergence.tracker import Tracker as Tracker
     from kfac_analysis.errors import InputError as InputError
+    from kfac_analysis.experiments.folder import Outcome as Outcome
+    from kfac_analysis.experiments.folder import merge_experiments as merge_experiments
+    from kfac_analysis.experiments.report import report_experiment as report_experiment
+    from kfac_analysis.experiments.runner import run_experiment as run_experiment
     from kfac_analysis.problems import PROBLEMS as PROBLEMS
     from kfac_analysis.problems import Examples as Examples
     from kfac_analysis.problems import Problem as Problem
@@ -32,6 +36,10 @@ _MODULE_OF = {
     "METHODS": "training.methods",
     "Result": "training.result",
     "train": "training.run",
+    "run_experiment": "experiments.runner",
+    "Outcome": "experiments.folder",
+    "merge_experiments": "experiments.folder",
+    "report_experiment": "experiments.report",
     "compare": "comparison.compare",
     "compare_problem": "comparison.problem",
     "quadratic": "convergence.quadratics",

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
-from kfac_analysis import analysis_commands
+from kfac_analysis import analysis_commands, experiment_commands
 from kfac_analysis.errors import InputError
 from kfac_analysis.training.settings import DEFAULT_EPOCHS, DEFAULT_METHOD, DEFAULT_PROBLEM, DEMO_SECONDS
 
@@ -42,13 +42,14 @@ def _options(
 
 @app.command()
 def train(
-    problem: Annotated[str, Argument(help="A problem from `kfac-family list`.")] = DEFAULT_PROBLEM,
-    method: Annotated[str, Option(help="A method from `kfac-family list`.")] = DEFAULT_METHOD,
+    problem: Annotated[str, Argument(help="A problem from `kfac-family list`, or module:function.")] = DEFAULT_PROBLEM,
+    method: Annotated[str, Option(help="A method from `kfac-family list`, or an import path.")] = DEFAULT_METHOD,
     epochs: Annotated[
         int | None, Option(help=f"Stop after this many epochs; {DEFAULT_EPOCHS} if no limit is given.")
     ] = None,
     steps: Annotated[int | None, Option(help="Stop after this many steps.")] = None,
     seconds: Annotated[float | None, Option(help="Stop after this much training time.")] = None,
+    cpu_seconds: Annotated[float | None, Option(help="Likewise, added up over the threads.")] = None,
     batch_size: Annotated[int | None, Option(help="By default the problem's.")] = None,
     lr: Annotated[float | None, Option(help="Learning rate; by default the method's.")] = None,
     damping: Annotated[float | None, Option(help="By default the method's.")] = None,
@@ -79,6 +80,7 @@ def train(
             epochs=epochs,
             steps=steps,
             seconds=seconds,
+            cpu_seconds=cpu_seconds,
             batch_size=batch_size,
             evaluate_every=evaluate_every,
             lr=lr,
@@ -151,5 +153,11 @@ def _exit(status: int, message: str) -> NoReturn:
     raise typer.Exit(status)
 
 
-for _command in (analysis_commands.compare, analysis_commands.study):
+app.command()(_one_line_errors("Interrupted. The same command continues the experiment.")(experiment_commands.run))
+for _command in (
+    experiment_commands.merge,
+    experiment_commands.report,
+    analysis_commands.compare,
+    analysis_commands.study,
+):
     app.command()(_one_line_errors(interrupted="Interrupted.")(_command))

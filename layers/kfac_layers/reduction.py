@@ -145,7 +145,7 @@ def _constant(node: Any) -> float | None:
     """The size of the fixed number by which the node multiplies or divides, if that is what it does."""
     for operand in _fixed_operands(node) if _name(node) in ("Mul", "Div") else ():
         if operand.ndim == 0:
-            return abs(float(operand))
+            return abs(float(operand.tolist()))  # `float` fails on a saved Python number under a dispatch mode
     return None
 
 

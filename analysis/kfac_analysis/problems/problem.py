@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -59,6 +60,13 @@ class Problem:
     held_out: Examples
     batch_size: int
     weight_decay: float = 0.0
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells data sets apart, but not the rounding of generated data on different processors."""
+        chunks = self.train.split(1000) + self.held_out.split(1000)
+        total = sum(x.abs().sum(dtype=torch.float64).item() for c in chunks for x in (c.inputs, c.targets))
+        return f"{len(self.train)} + {len(self.held_out)} examples of total magnitude {total:.6g}"
 
 
 # An entry takes the user's data folder, or None. The first line of its docstring describes it.

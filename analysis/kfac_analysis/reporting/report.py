@@ -1,6 +1,5 @@
 """The result of an analysis: tables, figures, and the settings that they were made with."""
 
-import json
 import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,10 +12,9 @@ from torch import Tensor
 
 from kfac_analysis.atomic import replacing, write_text
 from kfac_analysis.reporting.style import paper_style
-from kfac_analysis.reporting.table import Table
+from kfac_analysis.reporting.table import Table, markdown_text
+from kfac_analysis.stored import write_json
 from kfac_layers.registry import UnknownNameError
-
-FORMAT_VERSION = 1
 
 
 @dataclass(repr=False)
@@ -57,16 +55,24 @@ class Report:
         tables = "".join(table._repr_html_() for table in self._printed())
         return f"<p>{escape(self.heading)}</p>{tables}<p>{escape(self._contents())}</p>"
 
+    def to_markdown(self, formats: Sequence[str] = ()) -> str:
+        """The printed tables, and links to the figures if PNG is among the formats that they are saved in."""
+        blocks = [markdown_text(self.heading)]
+        for table in self._printed():
+            blocks += [f"## {markdown_text(table.title)}", table.to_markdown(), markdown_text(table.note)]
+        blocks += [f"![{name}]({name}.png)" for name in self.drawings if "png" in formats]
+        return "\n\n".join(filter(None, blocks)) + "\n"
+
     def save(self, folder: str | Path, formats: Sequence[str] = ("png", "pdf")) -> Path:
-        """Write each table as CSV, each figure in each format, `report.txt` and `report.json`.
+        """Write each table as CSV, each figure in each format, `report.txt`, `report.md` and `report.json`.
 
         Files of those names are replaced, and others are left alone.
         """
         folder = Path(folder).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         write_text(folder / "report.txt", f"{self}\n")
-        about = {"kfac_family_format": FORMAT_VERSION, **self.settings}
-        write_text(folder / "report.json", json.dumps(about, indent=2) + "\n")
+        write_text(folder / "report.md", self.to_markdown(formats))
+        write_json(folder / "report.json", self.settings)
         for name, table in self.tables.items():
             table.save(folder / f"{name}.csv")
         for name in self.drawings if formats else ():

@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 import textwrap
 from dataclasses import dataclass
 from html import escape
@@ -26,6 +27,7 @@ class Table:
     title: str
     rows: list[Row]
     note: str = ""
+    digits: int = 3
 
     @property
     def columns(self) -> list[str]:
@@ -43,7 +45,7 @@ class Table:
     def where(self, **cells: object) -> "Table":
         """The rows that have these cells."""
         rows = [row for row in self.rows if all(row.get(name) == value for name, value in cells.items())]
-        return Table(self.title, rows, self.note)
+        return Table(self.title, rows, self.note, self.digits)
 
     def row(self, **cells: object) -> Row:
         """The one row that has these cells."""
@@ -53,7 +55,7 @@ class Table:
 
     def _cells(self) -> list[list[str]]:
         columns = self.columns
-        return [columns, *([_text(row.get(name)) for name in columns] for row in self.rows)]
+        return [columns, *([_text(row.get(name), self.digits) for name in columns] for row in self.rows)]
 
     def _is_text(self) -> list[bool]:
         return [any(isinstance(cell, str) for cell in self.column(name)) for name in self.columns]
@@ -71,9 +73,7 @@ class Table:
         return "\n".join([self.title, *lines, *textwrap.wrap(self.note, 110)])
 
     def to_markdown(self) -> str:
-        cells = [
-            [cell.translate({ord(mark): f"\\{mark}" for mark in "\\|*<$`"}) for cell in line] for line in self._cells()
-        ]
+        cells = [[markdown_text(cell) for cell in line] for line in self._cells()]
         cells.insert(1, ["---" if left else "---:" for left in self._is_text()])
         return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
@@ -99,11 +99,17 @@ class Table:
         write_text(Path(path), text.getvalue())
 
 
-def _text(cell: object) -> str:
+def markdown_text(text: str) -> str:
+    """Escape what Markdown would take for formatting, a link or a tag."""
+    return re.sub(r"[\\|*<$`~&]|\](?=[(\[])|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+
+def _text(cell: object, digits: int) -> str:
     if isinstance(cell, Estimate):
-        return f"{_text(cell.value)} [{_text(cell.low)}, {_text(cell.high)}]"
+        return "{} [{}, {}]".format(*(_text(number, digits) for number in cell))
     if isinstance(cell, float):
-        return "-" if math.isnan(cell) else f"{cell:.0f}" if 100 <= abs(cell) < 1e5 else f"{cell:.3g}"
+        whole = 10 ** (digits - 1) <= abs(cell) < 1e5
+        return "-" if math.isnan(cell) else f"{cell:.0f}" if whole else f"{cell:.{digits}g}"
     return "-" if cell is None else " ".join(str(cell).split())
 
 

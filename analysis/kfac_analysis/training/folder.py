@@ -1,10 +1,12 @@
 """A run's folder: who may write to it, and the files in it."""
 
 import csv
+import hashlib
 import io
 import json
 import math
 import platform
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -17,21 +19,37 @@ from filelock import FileLock, Timeout
 import kfac_family
 from kfac_analysis.atomic import PARTIAL_SUFFIX, replacing, write_text
 from kfac_analysis.errors import InputError
+from kfac_analysis.stored import FORMAT_VERSION, VERSION_KEY, read_json, versioned, write_json
 from kfac_analysis.training.result import Result, Row
 from kfac_analysis.training.settings import Settings
 
-FORMAT_VERSION = 1
 SETTINGS, CHECKPOINT, METRICS, RESULT = "settings.json", "checkpoint.pt", "metrics.csv", "result.json"
-_LOCK = ".kfac-family.lock"
-_VERSION_KEY = "kfac_family_format"
+LOCK = ".kfac-family.lock"
+
+
+class BusyError(InputError):
+    """Another process holds the folder."""
+
+
+def folder_name(settings: Settings) -> str:
+    """The same for the same settings, also once there are more of them, and different for any others."""
+    usual = asdict(Settings())
+    chosen = {name: value for name, value in asdict(settings).items() if value != usual[name]}
+    # 500 and 500.0 are one setting.
+    spelt = json.dumps(json.loads(json.dumps(chosen), parse_int=float), sort_keys=True)
+    digest = hashlib.sha256(spelt.encode()).hexdigest()
+    return re.sub(r"[^\w-]", "-", f"{settings.problem[-40:]}-{settings.method[-40:]}-{digest[:10]}")
 
 
 class RunFolder:
-    """The folder of the run that has these settings, on the data that has this fingerprint."""
+    """The folder of the run that has these settings, on the data that has this fingerprint.
 
-    def __init__(self, path: Path, settings: Settings, fingerprint: str) -> None:
-        self.path, self.settings = path, settings
-        self._identity = json.loads(json.dumps(asdict(settings))) | {"data": fingerprint}
+    Without a fingerprint it is only read. A `lean` one gets no plots, and loses its checkpoint when the run has ended.
+    """
+
+    def __init__(self, path: Path, settings: Settings, fingerprint: str | None = None, lean: bool = False) -> None:
+        self.path, self.settings, self.lean = path, settings, lean
+        self._identity = json.loads(json.dumps(asdict(settings))) | {"data": fingerprint} if fingerprint else {}
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -40,25 +58,32 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             # The operating system holds the lock, so a killed process leaves none behind.
-            lock = FileLock(self.path / _LOCK).acquire(timeout=0)
+            lock = FileLock(self.path / LOCK).acquire(timeout=0)
         except Timeout:
-            raise InputError(f"Another process is training in {self.path}.") from None
+            raise BusyError(f"Another process is training in {self.path}.") from None
         with lock:
             self._refuse_if_foreign()
             if not (self.path / SETTINGS).exists():
-                self._write_json(SETTINGS, {"settings": self._identity, "environment": _environment()})
+                write_json(
+                    self.path / SETTINGS,
+                    {"settings": self._identity, "environment": _environment(self.settings.device)},
+                )
             yield
+
+    def environment(self) -> dict[str, Any]:
+        """The versions and the hardware with which the run began."""
+        return dict(read_json(self.path / SETTINGS, "Delete its folder to run it again.")["environment"])
 
     def _refuse_if_foreign(self) -> None:
         advice = "Choose another folder with --out."
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. {advice}")
-        names = {entry.name for entry in self.path.glob("*")} - {_LOCK, SETTINGS + PARTIAL_SUFFIX}
+        names = {entry.name for entry in self.path.glob("*")} - {LOCK, SETTINGS + PARTIAL_SUFFIX}
         if not names:
             return
         if SETTINGS not in names:
             raise InputError(f"{self.path} is not empty and holds no run. {advice}")
-        stored = self._read_json(SETTINGS, advice)["settings"]
+        stored = read_json(self.path / SETTINGS, advice)["settings"]
         differences = [
             f"{name} is {stored.get(name)!r} there and {value!r} here"
             for name, value in self._identity.items()
@@ -70,7 +95,7 @@ class RunFolder:
     def save_checkpoint(self, state: dict[str, Any], metrics: list[Row]) -> None:
         # Through a Python file, so that a full disk is an OSError.
         with replacing(self.path / CHECKPOINT) as partial, partial.open("wb") as file:
-            torch.save({_VERSION_KEY: FORMAT_VERSION, "metrics": metrics, **state}, file)
+            torch.save({VERSION_KEY: FORMAT_VERSION, "metrics": metrics, **state}, file)
 
     def restore(self, load: Callable[[dict[str, Any]], None]) -> list[Row]:
         """Hand the checkpoint, if there is one, to `load`, and return the metrics up to it."""
@@ -81,7 +106,7 @@ class RunFolder:
             state = torch.load(path, map_location="cpu", weights_only=True)
         except Exception as error:  # The type depends on where the damage is.
             raise InputError(f"{path} is damaged, or holds more than tensors and numbers. {advice}") from error
-        metrics: list[Row] = _versioned(state, path, advice)["metrics"]
+        metrics: list[Row] = versioned(state, path, advice)["metrics"]
         try:
             load(state)
         except (ValueError, RuntimeError) as error:
@@ -98,53 +123,42 @@ class RunFolder:
 
     def save_result(self, metrics: list[Row], divergence: str | None) -> Result:
         """Write the plots and then `result.json`, whose presence says that the run has ended."""
-        from kfac_analysis.training.plots import plot_losses  # Slow to import; errors should not wait.
-
         result = Result(self.settings, self.path, metrics, divergence)
         self.save_metrics(metrics)
-        plot_losses([result], ["epoch"], self.path / "loss-epochs.png")
-        plot_losses([result], ["seconds"], self.path / "loss-seconds.png")
+        if not self.lean:
+            from kfac_analysis.training.plots import plot_losses  # Slow to import; errors should not wait.
+
+            plot_losses([result], ["epoch"], self.path / "loss-epochs.png")
+            plot_losses([result], ["seconds"], self.path / "loss-seconds.png")
         # JSON has no NaN or infinity, so those travel as the strings that `float` reads.
         rows = [{name: x if math.isfinite(x) else str(x) for name, x in row.items()} for row in metrics]
         status = "diverged" if divergence else "finished"
-        self._write_json(RESULT, {"status": status, "divergence": divergence, "metrics": rows})
+        write_json(self.path / RESULT, {"status": status, "divergence": divergence, "metrics": rows})
+        if self.lean:
+            (self.path / CHECKPOINT).unlink(missing_ok=True)
         return result
 
     def load_result(self) -> Result | None:
         if not (self.path / RESULT).exists():
             return None
-        stored = self._read_json(RESULT, "Delete it to have it written again.")
+        self._refuse_if_foreign()
+        stored = read_json(self.path / RESULT, "Delete it to have it written again.")
         rows = [{k: float(x) if isinstance(x, str) else x for k, x in row.items()} for row in stored["metrics"]]
         return Result(self.settings, self.path, rows, stored["divergence"])
 
-    def _write_json(self, name: str, content: dict[str, Any]) -> None:
-        write_text(self.path / name, json.dumps({_VERSION_KEY: FORMAT_VERSION, **content}, indent=2) + "\n")
 
-    def _read_json(self, name: str, advice: str) -> dict[str, Any]:
-        path = self.path / name
-        try:
-            content = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise InputError(f"{path} is not valid JSON ({error}). {advice}") from error
-        return _versioned(content, path, advice)
+def _processor() -> str:
+    described = Path("/proc/cpuinfo")  # On Linux, `platform` knows the architecture alone.
+    named = re.search(r"model name\s*: (.*)", described.read_text()) if described.exists() else None
+    return named[1] if named else platform.processor()
 
 
-def _versioned(content: object, path: Path, advice: str) -> dict[str, Any]:
-    if not isinstance(content, dict) or _VERSION_KEY not in content:
-        raise InputError(f"{path} was not written by kfac-family. {advice}")
-    if content[_VERSION_KEY] != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format {content[_VERSION_KEY]}, and this version of kfac-family reads "
-            f"format {FORMAT_VERSION}. {advice}"
-        )
-    return content
-
-
-def _environment() -> dict[str, object]:
+def _environment(device: str) -> dict[str, object]:
     return {
         "kfac_family": kfac_family.__version__,
         "torch": torch.__version__,
         "python": platform.python_version(),
         "platform": platform.platform(),
+        "hardware": _processor() if device == "cpu" else torch.cuda.get_device_name(device),
         "threads": torch.get_num_threads(),
     }

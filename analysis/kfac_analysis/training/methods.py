@@ -1,58 +1,64 @@
-"""The methods that a run can name: the library's, and first-order baselines from `torch.optim`."""
+"""From a run's settings to its optimizer."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from inspect import Parameter, isclass, signature
 from typing import Any
 
-import torch
 from torch import nn
+from torch.optim import Optimizer
 
+import kfac_family as kf
+from kfac_analysis.errors import InputError
+from kfac_analysis.training import baselines as baselines
+from kfac_analysis.training.naming import imported, is_import_path, spelt_for
+from kfac_analysis.training.settings import Settings
 from kfac_family import METHODS as METHODS
 
-# The baselines take the library's keywords. They draw no random numbers, so `seed` goes unused.
+NEWTON_SHARE = 0.05
+
+METHODS.register("second-order")(kf.SecondOrder)
 
 
-@METHODS.register("sgd")
-def sgd(
-    model: nn.Module, *, lr: float = 3e-3, momentum: float = 0.9, seed: int = 0, **options: Any
-) -> torch.optim.Optimizer:
-    """torch.optim.SGD with momentum"""
-    return torch.optim.SGD(model.parameters(), lr, momentum, **{"fused": True, **options})
+def builder_of(method: str) -> Callable[..., Optimizer]:
+    """The registered method of this name, or what this import path leads to."""
+    return imported(method) if is_import_path(method) else METHODS[method]
 
 
-@METHODS.register("adam")
-def adam(
-    model: nn.Module,
-    *,
-    lr: float = 1e-3,
-    damping: float = 1e-8,
-    momentum: float = 0.9,
-    seed: int = 0,
-    **options: Any,
-) -> torch.optim.Optimizer:
-    """torch.optim.Adam; damping is its epsilon"""
-    defaults: dict[str, Any] = {"betas": (momentum, 0.999), "fused": True}
-    return torch.optim.Adam(model.parameters(), lr, eps=damping, **defaults | options)
+class Method:
+    """A method, and how its authors fed it data."""
 
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._builder = settings, builder_of(settings.method)
+        # Other libraries mean different things by `weight_decay`, so the trainer adds the objective's L2 term.
+        self._foreign = isclass(self._builder) and not issubclass(self._builder, kf.SecondOrder)
+        self.outside_decay = settings.weight_decay if self._foreign else None
+        newton = settings.method == "newton-cg-paper"
+        self.curvature_share = settings.curvature_share or (NEWTON_SHARE if newton else None)
+        # One pass over the training set initialises the factors.
+        self.warm_start = settings.method.endswith("-paper") and not newton
+        # Some optimizers need a closure, as L-BFGS does, and others refuse one.
+        self.needs_closure = False
 
-@METHODS.register("rmsprop")
-def rmsprop(
-    model: nn.Module, *, lr: float = 3e-4, damping: float = 1e-8, seed: int = 0, **options: Any
-) -> torch.optim.Optimizer:
-    """torch.optim.RMSprop; damping is its epsilon"""
-    return torch.optim.RMSprop(model.parameters(), lr, eps=damping, **options)
+    def build(self, model: nn.Module) -> Optimizer:
+        name = self._settings.method
+        try:
+            keywords = spelt_for(self._builder, self._settings.method_keywords())
+            optimizer = self._build_foreign(model, keywords) if self._foreign else self._builder(model, **keywords)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"{name} refuses these settings: {error}") from error
+        if not isinstance(optimizer, Optimizer):
+            raise InputError(f"{name} gives a {type(optimizer).__name__}, not a torch.optim.Optimizer.")
+        closure = signature(optimizer.step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is Parameter.empty
+        if self.curvature_share and not isinstance(optimizer, kf.SecondOrder):
+            raise InputError(f"{name} measures no curvature, so it takes no curvature_share.")
+        return optimizer
 
-
-@dataclass(frozen=True)
-class Habits:
-    """How a method's authors fed it data."""
-
-    # One pass over the training set initialises the factors.
-    warm_start: bool = False
-    # If set, each step takes its gradient from all the data and its curvature from this share of it.
-    curvature_share: float | None = None
-
-
-def habits_of(method: str) -> Habits:
-    if method == "newton-cg-paper":
-        return Habits(curvature_share=0.05)
-    return Habits(warm_start=method.endswith("-paper"))
+    def _build_foreign(self, model: nn.Module, keywords: dict[str, Any]) -> Optimizer:
+        accepted = list(signature(self._builder).parameters)
+        keywords = {name: value for name, value in keywords.items() if name not in ("seed", "weight_decay")}
+        if "weight_decay" in accepted:
+            keywords["weight_decay"] = 0.0
+        if "damping" in keywords and "damping" not in accepted:
+            keywords["eps"] = keywords.pop("damping")
+        return self._builder(model if accepted[:1] == ["model"] else model.parameters(), **keywords)

@@ -3,8 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 import kfac_family as kf
 from kfac_analysis.errors import InputError
 from kfac_analysis.problems import Examples, Problem
-from kfac_analysis.training.methods import METHODS, habits_of
+from kfac_analysis.training.methods import Method
 from kfac_analysis.training.result import Row
 from kfac_analysis.training.settings import Settings
 
@@ -27,24 +27,20 @@ class Trainer:
 
     def __init__(self, problem: Problem, settings: Settings) -> None:
         self.settings, self.loss = settings, problem.loss
-        self.device, dtype = _available_device(settings.device), getattr(torch, settings.dtype)
+        check_fit(problem, settings)
+        self.device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
         self.batch_size = settings.batch_size or problem.batch_size
-        if self.batch_size > len(problem.train):
-            raise InputError(
-                f"batch_size is {self.batch_size:,}, but there are {len(problem.train):,} training examples."
-            )
-        self.train = problem.train.to(self.device, dtype)
+        self._usual_batch = problem.batch_size
+        self.train = problem.train[: settings.examples].to(self.device, dtype)
         self.held_out = problem.held_out.to(self.device, dtype)
+        self._evaluated = [_sample(split, settings.evaluate_on) for split in (self.train, self.held_out)]
 
         torch.manual_seed(settings.seed)
         self.model = problem.model().to(self.device, dtype)
-        build = METHODS[settings.method]
-        try:
-            self.optimizer = build(self.model, **settings.method_keywords())
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(f"{settings.method} refuses these settings: {error}") from error
-        self.habits = habits_of(settings.method)
-        self.steps_per_epoch = 1 if self.habits.curvature_share else len(self.train) // self.batch_size
+        self.method = Method(settings)
+        self.optimizer = self.method.build(self.model)
+        self._rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.steps_per_epoch = 1 if self.method.curvature_share else len(self.train) // self.batch_size
 
         self.steps, self.seconds, self.cpu_seconds = 0, 0.0, 0.0
         self._shuffled: tuple[int, Tensor] | None = None
@@ -53,8 +49,16 @@ class Trainer:
     def epochs(self) -> float:
         return self.steps / self.steps_per_epoch
 
+    @property
+    def spent(self) -> float:
+        """The share of the budget that is used up."""
+        return self.settings.spent(self.epochs, self.steps, self.seconds, self.cpu_seconds)
+
     def step(self) -> None:
         with self._clock():
+            if self.settings.warmup or self.settings.schedule != "constant":
+                for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+                    group["lr"] = rate * self.settings.rate_factor(self.steps, self.spent)
             if isinstance(self.optimizer, kf.SecondOrder):
                 self._second_order_step(self.optimizer)
             else:
@@ -62,9 +66,9 @@ class Trainer:
         self.steps += 1
 
     def _second_order_step(self, optimizer: kf.SecondOrder) -> None:
-        if self.habits.warm_start and self.steps == 0:
+        if self.method.warm_start and self.steps == 0:
             optimizer.warm_start(self._chunks(self.train))
-        if share := self.habits.curvature_share:
+        if share := self.method.curvature_share:
             subset = self.train[self._order()[: math.ceil(share * len(self.train))]]
             optimizer.step(self._chunks(self.train), curvature=self._chunks(subset))
         else:
@@ -79,9 +83,26 @@ class Trainer:
             loss.backward()
             if not math.isfinite(value := loss.item()):
                 raise DivergenceError(f"the loss of a batch is {value}")
-            return value
+            return value + self._penalise()
 
-        self.optimizer.step(closure)
+        if self.method.needs_closure:
+            self.optimizer.step(closure)
+        else:
+            closure()
+            self.optimizer.step()
+
+    @torch.no_grad()
+    def _penalise(self) -> float:
+        """Add the L2 term's gradient for an optimizer that was not given it. Its value, if a closure returns that."""
+        if not (decay := self.method.outside_decay):
+            return 0.0
+        used = {p: p.grad for p in self.model.parameters() if p.grad is not None}
+        torch._foreach_add_(list(used.values()), list(used), alpha=decay)
+        return self._penalty() if self.method.needs_closure else 0.0
+
+    def _penalty(self) -> float:
+        squares = sum(p.square().sum().item() for p in self.model.parameters() if p.requires_grad)
+        return (self.settings.weight_decay or 0) / 2 * squares
 
     def _order(self) -> Tensor:
         """This epoch's order of the examples, a function of the seed and the epoch alone."""
@@ -117,7 +138,7 @@ class Trainer:
     @torch.no_grad()
     def measure(self) -> Row:
         """The whole training objective, the held-out loss, and what the method says of its last step."""
-        squares = sum(p.square().sum().item() for p in self.model.parameters() if p.requires_grad)
+        train, held_out = self._evaluated
         modes = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
         row = {
@@ -125,8 +146,8 @@ class Trainer:
             "epoch": self.epochs,
             "seconds": self.seconds,
             "cpu_seconds": self.cpu_seconds,
-            "train_loss": self._mean_loss(self.train) + (self.settings.weight_decay or 0) / 2 * squares,
-            "held_out_loss": self._mean_loss(self.held_out),
+            "train_loss": self._mean_loss(train) + self._penalty(),
+            "held_out_loss": self._mean_loss(held_out),
         }
         for module, training in modes:
             module.training = training
@@ -134,8 +155,8 @@ class Trainer:
         return row | {name: value for name, value in diagnostics.items() if name not in row}
 
     def _mean_loss(self, examples: Examples) -> float:
-        chunks = examples.split(self.batch_size)
-        return sum(self.closure(chunk)().item() * len(chunk) for chunk in chunks) / len(examples)
+        chunks = examples.split(max(self.batch_size, self._usual_batch))
+        return float(sum(self.closure(chunk)().double() * len(chunk) for chunk in chunks)) / len(examples)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -155,9 +176,25 @@ class Trainer:
             torch.cuda.set_rng_state(state["cuda_random"], self.device)
 
 
-def _available_device(name: str) -> torch.device:
+def _sample(examples: Examples, count: int | None) -> Examples:
+    """The same rows for every method and seed, at random because data may be stored in order."""
+    if count is None or count >= len(examples):
+        return examples
+    return examples[torch.from_numpy(np.random.default_rng(0).permutation(len(examples))[:count])]
+
+
+def own_random_numbers(settings: Settings) -> AbstractContextManager[None]:
+    """Restores the global generators, which a `Trainer` seeds."""
+    devices = range(torch.cuda.device_count()) if settings.device != "cpu" else []
+    return cast(AbstractContextManager[None], torch.random.fork_rng(devices))
+
+
+def check_fit(problem: Problem, settings: Settings) -> None:
+    """Refuse a batch that the data cannot fill, and a device that is not here."""
+    batch_size, examples = settings.batch_size or problem.batch_size, len(problem.train[: settings.examples])
+    if batch_size > examples:
+        raise InputError(f"batch_size is {batch_size:,}, but there are {examples:,} training examples.")
     gpus = torch.cuda.device_count()
     available = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
-    if name not in available:
-        raise InputError(f"There is no device {name!r} here. Choose from: {', '.join(available)}.")
-    return torch.device(name)
+    if settings.device not in available:
+        raise InputError(f"There is no device {settings.device!r} here. Choose from: {', '.join(available)}.")

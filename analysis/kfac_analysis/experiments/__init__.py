@@ -1,0 +1,1 @@
+"""Experiments: problems against methods over seeds, with equal tuning, and their reports."""

@@ -1,0 +1,78 @@
+"""What the runs of one method on one problem found, taken together over seeds."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from kfac_analysis.experiments.folder import ExperimentFolder
+from kfac_analysis.experiments.plan import Pairing
+from kfac_analysis.reporting.estimate import Array, Estimate
+from kfac_analysis.training.result import Result, Row
+
+
+@dataclass(frozen=True)
+class Finding:
+    pairing: Pairing
+    trials: list[tuple[dict[str, Any], Result]]
+    point: dict[str, Any] | None  # the best trial's
+    runs: list[Result]
+    memory: dict[str, Any] | None
+
+    @classmethod
+    def of(cls, pairing: Pairing, folder: ExperimentFolder) -> "Finding":
+        tried = zip(pairing.points, map(folder.result, pairing.trials()), strict=True)
+        runs = folder.runs(pairing)
+        return cls(
+            pairing,
+            [(point, result) for point, result in tried if result],
+            folder.best_point(pairing),
+            [result for result in map(folder.result, runs) if result],
+            next(filter(None, map(folder.memory, runs)), None),
+        )
+
+    @property
+    def finished(self) -> list[Result]:
+        return [run for run in self.runs if not run.divergence]
+
+    def final(self, column: str) -> Estimate | None:
+        return spread([run.metrics[-1][column] for run in self.finished])
+
+    def band(self, along: str, column: str) -> tuple[Array, Array]:
+        """Positions that every finished run has passed, and the least, median and greatest value at each."""
+        end = min(run.metrics[-1][along] for run in self.finished)
+        positions = np.unique(np.minimum([x for run in self.finished for x in run.column(along)], end))
+        curves = [np.interp(positions, run.column(along), run.column(column)) for run in self.finished]
+        return positions, np.quantile(curves, [0, 0.5, 1], axis=0)
+
+    def at_target(self, target: float, column: str) -> list[float]:
+        """For each run, the column's value on reaching the target; infinite if it never did, or diverged."""
+        return [math.inf if run.divergence else _on_reaching(run.metrics, target, column) for run in self.runs]
+
+
+def spread(values: list[float]) -> Estimate | None:
+    """The median, the least and the greatest."""
+    return Estimate(float(np.median(values)), float(min(values)), float(max(values))) if values else None
+
+
+def _on_reaching(rows: list[Row], target: float, column: str) -> float:
+    if rows[0]["train_loss"] <= target:
+        return rows[0][column]
+    for before, after in pairwise(rows):
+        if after["train_loss"] <= target:
+            share = (before["train_loss"] - target) / (before["train_loss"] - after["train_loss"])
+            return before[column] + share * (after[column] - before[column])
+    return math.inf
+
+
+def by_problem(findings: list[Finding]) -> dict[str, list[Finding]]:
+    problems = dict.fromkeys(finding.pairing.problem for finding in findings)
+    return {problem: [finding for finding in findings if finding.pairing.problem == problem] for problem in problems}
+
+
+def target_of(rivals: list[Finding]) -> float | None:
+    """The file's target, or else the final loss of the runner-up, so that two methods reach it."""
+    losses = sorted(loss.value for finding in rivals if (loss := finding.final("train_loss")))
+    return rivals[0].pairing.target if rivals[0].pairing.target is not None or not losses else losses[:2][-1]

@@ -1,0 +1,156 @@
+"""From an experiment file to a plan, with every mistake reported at its place."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+from kfac_analysis.experiments.document import Node
+from kfac_analysis.experiments.plan import Pairing, Plan
+from kfac_analysis.experiments.search import default_space, points, read_space
+from kfac_analysis.problems import PROBLEMS
+from kfac_analysis.training.methods import builder_of
+from kfac_analysis.training.naming import PART, imported, is_import_path, normalised, part_builder
+from kfac_analysis.training.settings import BUDGETS, Settings
+from kfac_layers.registry import UnknownNameError, canonical
+
+MAX_REPEATS = 1000  # of trials, and of seeds
+DEFAULT_SEEDS = 3
+LOSSES = ("train_loss", "held_out_loss")
+
+_SETTINGS = [field.name for field in fields(Settings) if field.name not in ("problem", "method", "seed")]
+_SHARED = [*_SETTINGS, "seeds", "search"]
+_WORDS = ("schedule", "device", "dtype")
+# A closer table that gives one of a group replaces the whole group.
+_GROUPS = (BUDGETS, ("evaluate_every", "evaluations"))
+
+Entries = dict[str, Node]
+
+
+def read_plan(document: Node, device: str | None = None) -> tuple[Plan, list[Node]]:
+    """The plan, and for each of its pairings the table of its method. `device` replaces the file's."""
+    top = document.entries([*_SHARED, "problems", "methods", "tuning", "threads"])
+    methods = _labelled(document, top, "method", [], builder_of)
+    problems = _labelled(document, top, "problem", ["target", "methods"], _problem_builder)
+    tuning = top["tuning"].entries([*_SETTINGS, "trials", "select"]) if "tuning" in top else {}
+    if "tuning" in top and "trials" not in tuning:
+        raise top["tuning"].error("Say how many trials each method gets, as in trials = 8.")
+    chosen = {"device": Node(device, source="--device")} if device else {}
+
+    pairings, places = [], []
+    for problem, (_, of_problem) in problems.items():
+        closest = of_problem["methods"].entries(methods, "method") if "methods" in of_problem else {}
+        for method, (place, of_method) in methods.items():
+            of_both = closest[method].entries([*_SHARED, "published"]) if method in closest else {}
+            pairings.append(_pairing(problem, method, place, [top, of_problem, of_method, of_both, chosen], tuning))
+            places.append(closest.get(method, place))
+    threads = top["threads"].as_count(1, 1024) if "threads" in top else None
+    return Plan(pairings, _read_select(tuning.get("select")), threads), places
+
+
+def _problem_builder(name: str) -> object:
+    return imported(name) if is_import_path(name) else PROBLEMS[name]
+
+
+def _labelled(
+    document: Node, top: Entries, kind: str, extra: list[str], find: Callable[[str], object]
+) -> dict[str, tuple[Node, Entries]]:
+    """The table of each label. A label is also the name, unless the table gives that."""
+    section = top.get(f"{kind}s")
+    if section is None or not section.value:
+        raise document.error(f'Name at least one {kind}, as in {kind}s = ["..."] or [{kind}s.NAME].')
+    if isinstance(section.value, list):
+        names = [section.child(str(name), name).as_text() for name in section.value]
+        tables = [(name, section.child(name, {})) for name in names]
+    else:
+        tables = list(section.items().items())
+    labelled: dict[str, tuple[Node, Entries]] = {}
+    for label, table in tables:
+        if canonical(label) in map(canonical, labelled):
+            raise table.error(f"The {kind} {label!r} is listed twice.")
+        entries = table.entries([*_SHARED, kind, *extra])
+        name = entries.setdefault(kind, replace(table, value=label))
+        with name.blamed():
+            find(normalised(name.as_text()))
+        labelled[label] = table, entries
+    return labelled
+
+
+def _pairing(problem: str, method: str, place: Node, layers: list[Entries], tuning: Entries) -> Pairing:
+    entries = {name: node for layer in layers for name, node in layer.items()}
+    settings = Settings(normalised(entries["problem"].value), normalised(entries["method"].value))
+    for layer in layers:
+        settings = _overridden(settings, layer)
+    if not any(getattr(settings, name) for name in BUDGETS):
+        raise place.error(f"It has no budget on {problem}. Give one of {', '.join(BUDGETS)}.")
+    seeds = _read_seeds(entries["seeds"]) if "seeds" in entries else list(range(DEFAULT_SEEDS))
+    target = _read_number(entries["target"]) if "target" in entries else None
+    pairing = Pairing(problem, method, settings, seeds, target, published=_read_curve(entries.get("published")))
+
+    space = read_space(entries["search"]) if "search" in entries else default_space(settings)
+    if "trials" not in tuning:
+        if space and "search" in entries:
+            raise entries["search"].error("A search needs trials: add [tuning] with trials = 8, say.")
+        return pairing
+    if not space and "search" not in entries:
+        raise place.error("It has no learning rate to search around. Give it a search, or search = {} for none.")
+    # A seed of their own, so that the luck of the best trial is not reported as its merit.
+    start = replace(_overridden(_overridden(settings, tuning), layers[-1]), seed=max(seeds, default=-1) + 1)
+    return replace(pairing, tuning=start, points=points(space, tuning["trials"].as_count(0, MAX_REPEATS)))
+
+
+def _overridden(settings: Settings, layer: Entries) -> Settings:
+    for group in _GROUPS:
+        if layer.keys() & group:
+            settings = replace(settings, **dict.fromkeys(group, None))  # type: ignore[arg-type]
+    for name in _SETTINGS:
+        if node := layer.get(name):
+            value = node.as_text().strip().lower() if name in _WORDS else _with_checked_parts(node)
+            if name == "options":
+                value = settings.options | {key: _with_checked_parts(entry) for key, entry in node.items().items()}
+            with node.blamed():
+                settings = replace(settings, **{name: value})
+    return settings
+
+
+def _with_checked_parts(node: Node) -> Any:
+    if isinstance(node.value, list):
+        return [_with_checked_parts(replace(node, value=item)) for item in node.value]
+    if not isinstance(node.value, Mapping):
+        return node.value
+    table = {PART if canonical(key) == PART else key: entry for key, entry in node.items().items()}
+    if PART in table:
+        with table[PART].blamed():
+            part_builder(table[PART].as_text())
+    return {key: _with_checked_parts(entry) for key, entry in table.items()}
+
+
+def _read_seeds(node: Node) -> list[int]:
+    if not isinstance(node.value, list):
+        return list(range(node.as_count(0, MAX_REPEATS)))
+    seeds = [replace(node, value=seed).as_count(0, 2**31) for seed in node.value]
+    if not len(set(seeds)) == len(seeds) <= MAX_REPEATS:
+        raise node.error(f"Expected at most {MAX_REPEATS:,} different seeds, not {node.value!r}.")
+    return seeds
+
+
+def _read_number(node: Node) -> float:
+    if not (type(node.value) in (int, float) and math.isfinite(node.value)):
+        raise node.error(f"Expected a finite number, not {node.value!r}.")
+    return float(node.value)
+
+
+def _read_curve(node: Node | None) -> list[list[float]]:
+    if node is None:
+        return []
+    if not (isinstance(node.value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in node.value)):
+        raise node.error(f"Expected pairs of an epoch and a loss, as in [[1, 169.0], [2, 109.6]], not {node.value!r}.")
+    return [[_read_number(replace(node, value=number)) for number in pair] for pair in node.value]
+
+
+def _read_select(node: Node | None) -> str:
+    if node is None:
+        return LOSSES[0]
+    if (name := canonical(node.as_text()).replace("-", "_")) not in LOSSES:
+        raise node.error(str(UnknownNameError("loss", node.value, LOSSES)))
+    return name

@@ -1,0 +1,81 @@
+"""Quasi-random search over a method's settings."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from inspect import signature
+from numbers import Real
+from typing import Any
+
+from scipy.stats import qmc
+
+from kfac_analysis.experiments.document import Node
+from kfac_analysis.training.methods import builder_of
+from kfac_analysis.training.settings import Settings
+
+# For each setting, [low, high] on a logarithmic scale or {"choices": [...]}. "options.NAME" is one of the options.
+Space = dict[str, Any]
+
+SEARCHABLE = ("lr", "damping", "momentum", "warmup", "schedule")
+DEFAULT_REACH = {"lr": (1 / 30, 30.0), "damping": (1 / 30, 3.0)}
+_OPTION = "options."
+
+
+def read_space(node: Node) -> Space:
+    entries = node.entries([*SEARCHABLE, "options"])
+    options = entries.pop("options").items() if "options" in entries else {}
+    entries |= {_OPTION + name: entry for name, entry in options.items()}
+    return {name: _read_dimension(name, entry) for name, entry in entries.items()}
+
+
+def _read_dimension(name: str, node: Node) -> Any:
+    if isinstance(node.value, Mapping):
+        choices = node.entries(["choices"]).get("choices", node).value
+        if not (isinstance(choices, list) and choices):
+            raise node.error("Expected { choices = [...] } with at least one choice.")
+        values = [choice.lower() if name == "schedule" and isinstance(choice, str) else choice for choice in choices]
+        dimension: Any = {"choices": values}
+    else:
+        values = dimension = node.value
+        numbers = isinstance(values, list) and [type(end) in (int, float) for end in values] == [True, True]
+        if not (numbers and 0 < values[0] < values[1] < math.inf):
+            raise node.error(f"Expected [low, high] with 0 < low < high, or {{ choices = [...] }}, not {values!r}.")
+    with node.blamed():
+        for value in values:
+            with_values(Settings(), {name: value})
+    return dimension
+
+
+def default_space(settings: Settings) -> Space:
+    """The learning rate, and a damping that is a plain number, over `DEFAULT_REACH` times their values."""
+    accepted, space = signature(builder_of(settings.method)).parameters, {}
+    for name, reach in DEFAULT_REACH.items():
+        centre = getattr(settings, name) or (accepted[name].default if name in accepted else None)
+        if isinstance(centre, Real) and float(centre) > 0:
+            space[name] = [float(centre) * factor for factor in reach]
+    return space
+
+
+def points(space: Space, count: int) -> list[dict[str, Any]]:
+    """The start of one fixed Halton sequence, so that asking for more trials keeps the earlier ones."""
+    if not (space and count):
+        return []
+    shares = qmc.Halton(len(space), seed=0).random(count).tolist()
+    return [{name: _at(name, space[name], share) for name, share in zip(space, row, strict=True)} for row in shares]
+
+
+def _at(name: str, dimension: Any, share: float) -> Any:
+    if isinstance(dimension, Mapping):
+        return dimension["choices"][int(share * len(dimension["choices"]))]
+    low, high = dimension
+    if name == "momentum":  # what matters is its distance from 1
+        return round(1 - (1 - low) * ((1 - high) / (1 - low)) ** share, 4)
+    value = low * (high / low) ** share
+    whole = type(low) is type(high) is int and name not in ("lr", "damping")
+    return round(value) if whole else float(f"{value:.3g}")
+
+
+def with_values(settings: Settings, point: Mapping[str, Any]) -> Settings:
+    options = {name.removeprefix(_OPTION): value for name, value in point.items() if name.startswith(_OPTION)}
+    fields = {name: value for name, value in point.items() if not name.startswith(_OPTION)}
+    return replace(settings, **fields, options=settings.options | options)
