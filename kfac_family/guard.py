@@ -32,6 +32,7 @@ class Guard:
         self.failures = 0  # in a row
         self.rejections = 0  # in all
         self.undo: list[Callable[[], None]] = []
+        self.sizes: dict[str, Tensor] = {}  # that await a check
         self.figures: dict[str, Any] = {}  # about the last step
 
     def __enter__(self) -> Self:
@@ -46,24 +47,33 @@ class Guard:
             self._note_skip(*error.args)
         return isinstance(error, _Skipped)
 
-    def vet(self, step: Step, name: str, tensors: list[Tensor], batch: bool = True) -> None:
-        """Skip the step unless the tensors are finite, and with `batch` the loss and gradient too."""
+    def watch(self, step: Step, statistics: list[Tensor]) -> None:
+        """Note the sizes of the batch's results, for the next `vet`. The host does not wait for them yet."""
         if not step.parameters:
             raise _Skipped
-        sizes = {}
-        if batch:
-            sizes["gradient"] = vectors.magnitude(list(step.loss_gradient.values()))
-            if isinstance(step.loss, Tensor):
-                sizes["loss"] = step.loss.reshape(()).to(step.like)
-        if tensors:
-            sizes[name] = vectors.magnitude(tensors)
+        self.sizes = {"gradient": vectors.magnitude(list(step.loss_gradient.values()))}
+        if isinstance(step.loss, Tensor):
+            self.sizes["loss"] = step.loss.reshape(()).to(step.like)
+        if statistics:
+            self.sizes["statistics"] = vectors.magnitude(statistics)
+
+    def vet(self, step: Step, inverses: Tensor | None = None) -> bool:
+        """Skip the step unless what was watched and the update are finite. Return whether `inverses` is."""
+        sizes, self.sizes = self.sizes, {}
+        if inverses is not None:
+            sizes["inverses"] = inverses
+        if step.update:
+            sizes["update"] = vectors.magnitude(list(step.update.values()))
         values = dict(zip(sizes, torch.stack(list(sizes.values())).tolist(), strict=True)) if sizes else {}
         # A batch whose labels are all ignored has no gradient, and a loss of 0 or of 0 / 0.
         if values.get("gradient") == 0 and not abs(values.get("loss", 0.0)) > 0:
             raise _Skipped
         for culprit, value in values.items():
             if not math.isfinite(value):
+                if culprit == "inverses":
+                    return False
                 raise _Skipped(culprit)
+        return True
 
     def commit(self, step: Step) -> None:
         if step.update is None:

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from kfac_family import checkpoint, settings
 from kfac_family.batch import Closure, Closures
+from kfac_family.curvature.block import Block
 from kfac_family.curvature.preconditioner import Preconditioner, Statistics
 from kfac_family.damping.policies import Policy
 from kfac_family.groups import check_group
 from kfac_family.guard import Guard
 from kfac_family.intake import Intake
+from kfac_family.part import snapshot
 from kfac_family.recipe import Estimators, Recipe
 from kfac_family.step import Step
 from kfac_family.steps.rules import StepRule
@@ -90,15 +92,29 @@ class SecondOrder(torch.optim.Optimizer):
 
     def _advance(self, step: Step, statistics: Statistics, guard: Guard) -> None:
         recipe, preconditioner = self.recipe, self.preconditioner
-        # Most steps look only once, at the end. These would waste much work on a bad batch.
-        checked = bool(statistics) or bool(recipe.needs_now(measuring=False)) or not step.parameters
-        if checked:
-            guard.vet(step, "statistics", [tensor for sums in statistics.values() for tensor in sums.values()])
+        guard.watch(step, [tensor for sums in statistics.values() for tensor in sums.values()])
+        # The host waits once, at the end, unless the parts would first evaluate a bad batch again and again.
+        if careful := bool(recipe.needs_now(measuring=False)):
+            guard.vet(step)
         if preconditioner is None:
             step.damping = step.like.new_full((), recipe.damping.value)
-        else:
-            preconditioner.update(step, statistics, recipe.damping)
+        due = [] if preconditioner is None else preconditioner.update(step, statistics, recipe.damping)
 
+        start_over = snapshot(recipe) if due else None
+        if not guard.vet(step, self._propose(step, due, careful)) and start_over:
+            start_over()
+            self._propose(step, due, careful=True)
+            guard.vet(step)
+
+        if preconditioner is not None:
+            preconditioner.learn(step)
+        guard.commit(step)
+
+    def _propose(self, step: Step, due: list[Block], careful: bool) -> Tensor | None:
+        """Set the update. Return a number that is finite if the factorisations that went unchecked are."""
+        recipe, preconditioner = self.recipe, self.preconditioner
+        inverses = preconditioner.factorise(due, step, careful) if preconditioner and due else None
+        step.signal, step.diagnostics = step.gradient, {}
         for rule in recipe.rules:
             rule.shape_signal(step)
         step.direction = recipe.solver.solve(step)
@@ -106,11 +122,7 @@ class SecondOrder(torch.optim.Optimizer):
         for rule in recipe.rules:
             step.update = step.update and rule.shape_update(step, step.update)
         recipe.damping.adapt(step)
-        guard.vet(step, "update", list((step.update or {}).values()), batch=not checked)
-
-        if preconditioner is not None:
-            preconditioner.learn(step)
-        guard.commit(step)
+        return None if careful else inverses
 
     def record(self, closure: Closure | None = None) -> AbstractContextManager[None]:
         """Watch the forward pass and `backward()` of an ordinary loop, for the next `step()`.

@@ -4,16 +4,43 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
 
 Vector = dict[str, Tensor]
 
+SMALL_ON_CPU, SMALL_ELSEWHERE = 2**12, 2**19
+
 
 def dot(left: Vector, right: Vector) -> Tensor:
-    return torch.stack([tensor.flatten().dot(right[name].flatten()) for name, tensor in left.items()]).sum()
+    sides = list(left.values()), [right[name] for name in left]
+    if _many_and_small(sides[0]):
+        return torch.dot(*map(_flatten_dense_tensors, sides))
+    return torch.stack([one.flatten().dot(other.flatten()) for one, other in zip(*sides, strict=True)]).sum()
+
+
+def _many_and_small(tensors: Sequence[Tensor]) -> bool:
+    """Whether a call for each tensor would cost more than copying them all."""
+    return sum(map(Tensor.numel, tensors)) < len(tensors) * (SMALL_ON_CPU if tensors[0].is_cpu else SMALL_ELSEWHERE)
 
 
 def scaled(vector: Vector, factor: Tensor | float) -> Vector:
     return dict(zip(vector, torch._foreach_mul(list(vector.values()), factor), strict=True))
+
+
+def scaled_each(vector: Vector, factors: Tensor) -> Vector:
+    """Each tensor times its own entry of `factors`."""
+    tensors, scales = list(vector.values()), factors.unbind()
+    if factors.is_cpu or not _many_and_small(tensors):
+        return dict(zip(vector, torch._foreach_mul(tensors, scales), strict=True))
+    # An accelerator has no fused kernel for that, so tensors of one shape go together.
+    alike: dict[torch.Size, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        alike.setdefault(tensor.shape, []).append(index)
+    products: dict[int, Tensor] = {}
+    for shape, group in alike.items():
+        stacked, column = (torch.stack([each[index] for index in group]) for each in (tensors, scales))
+        products |= zip(group, stacked.mul_(column.view(-1, *[1] * len(shape))).unbind(), strict=True)
+    return {name: products[index] for index, name in enumerate(vector)}
 
 
 def added(vector: Vector, other: Vector, factor: float = 1.0) -> Vector:
@@ -42,7 +69,7 @@ def unflatten(flat: Tensor, like: Mapping[str, Tensor]) -> Vector:
 
 
 def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
-    if tensors[0].is_cpu:  # BLAS is several times faster there than the norm kernel
+    if tensors[0].is_cpu and not _many_and_small(tensors):  # BLAS is several times faster there than the norm kernel
         return torch.stack([(flat := tensor.flatten()).dot(flat) for tensor in tensors])
     return torch.stack(torch._foreach_norm(list(tensors))).square()
 

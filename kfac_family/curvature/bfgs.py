@@ -48,7 +48,7 @@ class LBFGS(PairFactor):
 
         H = (I - Q Y') (I - Y Q') + Q D Q'.
 
-    The state stacks S', Y' and Q' as (3, groups, memory, width). Places not yet filled hold zeros.
+    The state stacks S', Y' and Q' as (groups, 3, memory, width). Places not yet filled hold zeros.
     """
 
     def __init__(self, memory: int = 100) -> None:
@@ -59,20 +59,19 @@ class LBFGS(PairFactor):
 
     def initial(self, column: Tensor) -> Tensor:
         groups, width, _ = column.shape
-        return column.new_zeros(
-            3, groups, self.memory if width > 1 else 1, width
-        )  # in one dimension the last pair decides
+        kept = self.memory if width > 1 else 1  # in one dimension the last pair decides
+        return column.new_zeros(groups, 3, kept, width)
 
     def update(self, inverse: Tensor, pair: SecantPair, accept: Tensor) -> Tensor:
-        newest = torch.stack(pair).mT * (pair.s.mT @ pair.y).rsqrt()  # s'y = 1, so D = I
-        accept = accept & newest.isfinite().all(0).all(2, keepdim=True)
-        pairs = torch.where(accept, torch.cat([inverse[:2, :, 1:], newest], dim=2), inverse[:2])
-        s, y = pairs
+        newest = torch.stack(pair, dim=1).mT * (pair.s.mT @ pair.y).rsqrt()[:, None]  # s'y = 1, so D = I
+        accept = accept & newest.isfinite().all(1).all(2, keepdim=True)
+        pairs = torch.where(accept[:, None], torch.cat([inverse[:, :2, 1:], newest], dim=2), inverse[:, :2])
+        s, y = pairs.unbind(1)
         q = torch.linalg.solve_triangular(s @ y.mT, s, upper=True, unitriangular=True)
-        return torch.cat([pairs, q[None]])
+        return torch.cat([pairs, q[:, None]], dim=1)
 
     def solve(self, inverse: Tensor, matrix: Tensor) -> Tensor:
-        _, y, q = inverse
+        _, y, q = inverse.unbind(1)
         first = q @ matrix
         projected = torch.baddbmm(matrix, y.mT, first, alpha=-1)
         return projected.baddbmm_(q.mT, torch.baddbmm(first, y, projected, alpha=-1))

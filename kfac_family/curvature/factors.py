@@ -49,7 +49,12 @@ class Cholesky(MomentFactor):
         root, failed = torch.linalg.cholesky_ex(damped)
         failed = (failed != 0).view(-1, 1, 1)
         diagonal(root).masked_fill_(failed, torch.nan)
-        return torch.cholesky_inverse(root).mT  # it comes in column-major order, and is symmetric
+        if root.is_cpu:
+            return torch.cholesky_inverse(root).mT  # it comes in column-major order, and is symmetric
+        # On an accelerator that function makes the host wait, once for each factor.
+        identity = torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
+        half = torch.linalg.solve_triangular(root, identity, upper=False)
+        return half.mT @ half
 
 
 class Eigen(MomentFactor):

@@ -41,6 +41,7 @@ class TwoSided(Rule):
 class Kronecker(TwoSided):
     """Each side is the inverse of a damped second moment."""
 
+    applied_from = ("inverses",)
     outputs: MomentFactor
 
     def __init__(
@@ -65,14 +66,15 @@ class Entrywise(Rule):
     """P = M / (curvature + lambda)^power, from an estimate of the curvature's diagonal. Power 0 is plain descent."""
 
     reads = frozenset({"probes", "pairs", "gradients"})
+    applied_from = ("inverses",)
     cheap = True
 
     def __init__(self, power: float = 1.0) -> None:
         super().__init__()
         self.power = settings.number("power", power)
 
-    def trace(self) -> Tensor:
-        return self.moments[SQUARES].sum()
+    def traces(self) -> Tensor:
+        return self.moments[SQUARES]
 
     def factorise(self, moments: Sums, damping: Damping) -> Sums:
         return {SQUARES: (moments[SQUARES] + damping.total).pow_(-self.power)}

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from kfac_family import loss_size, vectors
 from kfac_family.batch import Observer
-from kfac_family.curvature.block import Block, factorise
+from kfac_family.curvature.block import Block
 from kfac_family.curvature.blocks import Blocks
 from kfac_family.curvature.estimator import Estimator
+from kfac_family.curvature.factorisation import factorise
 from kfac_family.curvature.plan import WHOLE
 from kfac_family.curvature.probes import uniform_source
-from kfac_family.curvature.secant_rule import SecantKronecker
+from kfac_family.curvature.secant_rule import SecantKronecker, learn_pairs
 from kfac_family.curvature.source import LOSS, Targets
+from kfac_family.curvature.stacks import stacks
 from kfac_family.damping.policies import Policy
 from kfac_family.damping.splits import Damping
 from kfac_family.evaluation import Evaluation
@@ -91,8 +93,8 @@ class Preconditioner(Part):
                 self._absorb(block, statistics, _no_gradient)
                 block.warm = block.awaited = True
 
-    def update(self, step: Step, statistics: Statistics, policy: Policy) -> None:
-        """Take in the statistics, factorise what is due, and set the step's damping."""
+    def update(self, step: Step, statistics: Statistics, policy: Policy) -> list[Block]:
+        """Take in the statistics, set the step's damping, and return the blocks that are due to be factorised."""
         blocks = self.blocks
         blocks.cover(step.parameters)
         active = [block for block in blocks if not step.parameters.keys().isdisjoint(block.layout.names)]
@@ -116,19 +118,21 @@ class Preconditioner(Part):
             )
         unit = self.typical_eigenvalue if policy.relative else None
         step.damping = step.like.new_full((), policy.value) if unit is None else unit * policy.value
-        if due:
-            factorise([(block, self._damping(block, step)) for block in due], step.subject.ranks, step.like)
         for block in due:
             block.fresh, block.damped_at = False, policy.value
 
         step.headroom, step.precondition = self.headroom, self.apply
         step.layouts = {name: block.layout for name, block in blocks.of_name.items()}
-        self.paired = [block for block in measured if isinstance(block.rule, SecantKronecker) and block.rule.inverses]
+        self.paired = [block for block in measured if isinstance(block.rule, SecantKronecker)]
         if self.paired:
             step.watched = (
                 {name for block in self.paired for name in block.layout.names},
                 partial(self._observe_again, step.like),
             )
+        return due
+
+    def factorise(self, due: list[Block], step: Step, checked: bool) -> Tensor:
+        return factorise(due, partial(self._damping, step=step), step.subject.ranks, step.like, checked)
 
     def apply(self, vector: Vector) -> Vector:
         """The approximate inverse of the damped curvature times a vector."""
@@ -138,29 +142,27 @@ class Preconditioner(Part):
         result = {
             name: (tensor.new_empty if whole else tensor.new_zeros)(tensor.shape) for name, tensor in vector.items()
         }
-        for block in blocks:
-            if block.rule.inverses:
-                block.layout.scatter(block.rule.apply(block.layout.gather(vector)), result)
+        on_cpu = all(tensor.is_cpu for tensor in vector.values())
+        for stack in stacks((block for block in blocks if block.rule.inverses), on_cpu):
+            rule = stack.rule(*stack.first.rule.applied_from)
+            stack.scatter(rule.apply(stack.gather(vector)), result)
         return result
 
     def learn(self, step: Step) -> None:
         """Update the quasi-Newton factors from the step that was chosen, and mark what the next step measures."""
         if self.paired and step.update is not None:
             after = step.observed_after(step.update).statistics(step.subject.ranks, step.like)
-            for block in self.paired:
-                if isinstance(block.rule, SecantKronecker) and block.layout in after:
-                    damping = self._damping(block, step)
-                    for name, events in block.rule.learn(
-                        after[block.layout], step.origin, step.update, damping
-                    ).items():
-                        step.count(name, events)
+            replayed = (block for block in self.paired if block.layout in after)
+            for stack in stacks(replayed, step.like.is_cpu, lambda block: self._damping(block, step).l2):
+                learn_pairs(stack, after, step, self._damping(stack.first, step))
         due = [estimator.statistics.due(step.index + 1) for estimator in self.blocks.estimators]
         for block in self.blocks:
             block.awaited |= due[block.owner]
         self.paired = []
 
     def _observe_again(self, like: Tensor, evaluation: Evaluation, tally: Tally) -> None:
-        for owner, targets in self._targets(evaluation, self.paired, like, again=True).items():
+        inverted = [block for block in self.paired if block.rule.inverses]
+        for owner, targets in self._targets(evaluation, inverted, like, again=True).items():
             self.blocks.estimators[owner].source.measure_again(evaluation, targets, tally)
 
     def _targets(
@@ -213,11 +215,14 @@ def _typical_eigenvalue(blocks: list[Block], step: Step, headroom: Tensor | None
 
     A plain mean would let one sharply curved block overdamp all the others.
     """
-    sizes = [block.layout.groups * block.layout.outputs * block.layout.inputs for block in blocks]
-    roots = torch.stack([block.rule.trace() * size for block, size in zip(blocks, sizes, strict=True)]).sqrt()
-    typical = (roots.sum() / sum(sizes)).square()
+    roots, weights = [], 0
+    for stack in stacks(blocks, step.like.is_cpu):
+        size = stack.first.layout.groups * stack.first.layout.outputs * stack.first.layout.inputs
+        roots.append(stack.traces() * size)
+        weights += size * len(stack.blocks)
+    typical = (torch.cat(roots).sqrt().sum() / weights).square()
     if headroom is not None:
         # A saturated softmax has no curvature, but still a slope: tr(F) >= |gradient|^2 / (2 headroom) on a quadratic.
-        least = vectors.squared_norms(list(step.loss_gradient.values())).sum() / (2 * headroom * sum(sizes))
+        least = vectors.squared_norms(list(step.loss_gradient.values())).sum() / (2 * headroom * weights)
         typical = torch.maximum(typical, SLOPE_SHARE * least.nan_to_num(posinf=0.0))
     return torch.where(typical > 0, typical, 1.0)

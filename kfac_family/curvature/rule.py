@@ -23,6 +23,7 @@ class Rule(Part, ABC):
     sums_positions = False  # whether it combines an example's positions before squaring
     cheap = False  # whether it is factorised whenever it has new statistics
     damping_tolerance = 1.1  # lambda may move by this factor before the block is factorised out of turn
+    applied_from: ClassVar[tuple[str, ...]] = ()  # the attributes that `apply` reads, if blocks may be stacked
     layout: Layout
 
     def __init__(self) -> None:
@@ -59,8 +60,12 @@ class Rule(Part, ABC):
 
     def trace(self) -> Tensor:
         """The trace of the block's undamped curvature."""
+        return self.traces().sum()
+
+    def traces(self) -> Tensor:
+        """Terms that add up to it, with a first axis of groups."""
         sizes = self.sizes(self.moments)
-        return (sizes.inputs * sizes.outputs).sum() * (self.layout.inputs * self.layout.outputs)
+        return sizes.inputs * sizes.outputs * (self.layout.inputs * self.layout.outputs)
 
     @abstractmethod
     def factorise(self, moments: Sums, damping: Damping) -> Sums:

@@ -1,5 +1,6 @@
 """The K-BFGS block: a Kronecker product whose output side learns from secant pairs."""
 
+from collections.abc import Hashable, Mapping
 from math import inf
 
 import torch
@@ -10,8 +11,10 @@ from kfac_family.curvature.bfgs import BFGS, HessianAction, PairFactor, bfgs_upd
 from kfac_family.curvature.factors import MomentFactor, diagonal
 from kfac_family.curvature.kronecker import TwoSided
 from kfac_family.curvature.rule import INPUTS, OUTPUTS, Rule
+from kfac_family.curvature.stacks import Stack
 from kfac_family.damping.pairs import PowellLM, Repair, SecantPair
 from kfac_family.damping.splits import Damping, Split
+from kfac_family.step import Step
 from kfac_family.tally import Sums
 from kfac_family.vectors import Vector
 from kfac_layers import Layout, Rows, Sample
@@ -31,6 +34,7 @@ class SecantKronecker(TwoSided):
 
     transient = (*Rule.transient, "last_pairs")
     reads = frozenset({"pairs"})
+    applied_from = ("inverses", "learnt")
     outputs: PairFactor
 
     def __init__(
@@ -81,7 +85,7 @@ class SecantKronecker(TwoSided):
         kept = self._acts_on_batch and self.inverses
         return {
             INPUTS: self.inverses[INPUTS] if kept else self.inputs.invert(moments[INPUTS], on_inputs),
-            UNIT: torch.ones_like(on_outputs) * self.split.output_unit(on_outputs, sizes),
+            UNIT: torch.ones_like(sizes.inputs) * self.split.output_unit(on_outputs, sizes),
         }
 
     def install(self, inverses: Sums) -> None:
@@ -96,12 +100,12 @@ class SecantKronecker(TwoSided):
         half = self.inputs.solve(self.inverses[INPUTS], matrix.mT).mT
         return self.outputs.solve(self.learnt[OUTPUTS], half).div_(self.inverses[UNIT])
 
-    def learn(self, after: Sums, old: Vector, change: Vector, damping: Damping) -> dict[str, Tensor]:
+    def learn(self, stack: Stack, after: Sums, old: Vector, change: Vector, damping: Damping) -> dict[str, Tensor]:
         """Update both sides, given the weights before the step and their change. Return the events."""
         on_inputs, on_outputs = self.split.divide(damping, self.sizes(self.moments))
         # z = W a, so the outputs need not be kept, and nothing large cancels.
         mean = after[MEAN_INPUT]
-        s = self.layout.times(change, mean) + self.layout.times(old, mean - self.before[MEAN_INPUT])
+        s = stack.times(change, mean) + stack.times(old, mean - self.before[MEAN_INPUT])
         events = self._learn_outputs(SecantPair(s, after[GRADIENT] - self.before[GRADIENT]), on_outputs)
         if isinstance(self.inputs, HessianAction):
             u = self._direction()
@@ -129,6 +133,17 @@ class SecantKronecker(TwoSided):
 
     def _direction(self) -> Tensor:
         return self.inverses[INPUTS] @ self.before[MEAN_INPUT]
+
+
+def learn_pairs(stack: Stack, after: Mapping[Hashable, Sums], step: Step, damping: Damping) -> None:
+    """Update the factors of these blocks from what a replay saw after the step."""
+    rule = stack.rule("moments", "inverses", "before", "learnt")
+    assert isinstance(rule, SecantKronecker)
+    assert step.update is not None
+    seen = stack.joined([after[block.layout] for block in stack.blocks])
+    for name, events in rule.learn(stack, seen, step.origin, step.update, damping).items():
+        step.count(name, events)
+    stack.hand_back(rule, "inverses", "learnt", "last_pairs")
 
 
 def _informative(pair: SecantPair, mean: Tensor) -> Tensor:

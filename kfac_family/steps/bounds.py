@@ -94,8 +94,7 @@ class TrustRegion(StepRule):
         room = torch.maximum(together @ vectors.squared_norms(weights), usual) * self.max_change**2
         limits = _shrinking(room, together @ vectors.squared_norms([step.direction[name] for name in update]))
         step.count("parameters_limited", limits < scale)
-        scaled = torch._foreach_mul(list(update.values()), torch.minimum(limits, scale).unbind())
-        return dict(zip(update, scaled, strict=True))
+        return vectors.scaled_each(update, torch.minimum(limits, scale))
 
     def _widening(self, step: Step, length: Tensor, useful: Tensor) -> Tensor | float:
         if self.growth and self.length is not None:

@@ -83,7 +83,7 @@ class Grafting(StepRule):
             model = list(torch._foreach_div(model, torch._foreach_add(torch._foreach_sqrt(variances), self.epsilon)))
         wanted, own = (torch.stack(torch._foreach_norm(part)) for part in (model, [step.direction[n] for n in update]))
         ratios = torch.where(own > 0, wanted / own, 0.0)
-        return dict(zip(update, torch._foreach_mul(list(update.values()), ratios.unbind()), strict=True))
+        return vectors.scaled_each(update, ratios)
 
 
 @STEP_RULES.register("backtracking")

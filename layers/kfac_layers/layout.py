@@ -63,14 +63,23 @@ class Layout:
     def names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(piece.name for piece in self.pieces))
 
-    def gather(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        """Return a new matrix from parameter-shaped tensors. Those that are absent count as zero."""
-        like = next(tensors[name] for name in self.names if name in tensors)
-        columns = [
-            piece.window(tensors[piece.name].contiguous()) if piece.name in tensors else like.new_zeros(piece.size)
+    @cached_property
+    def shape(self) -> tuple[object, ...]:
+        """Equal for layouts that differ only in which parameters they cover."""
+        return self.kind, self.one_hot, *(piece.size for piece in self.pieces)
+
+    def windows(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        """Each piece of the parameter-shaped tensors, as a view if they are contiguous. Absent ones count as zero."""
+        return [
+            piece.window(tensors[piece.name].contiguous())
+            if piece.name in tensors
+            else next(tensors[name] for name in self.names if name in tensors).new_zeros(piece.size)
             for piece in self.pieces
         ]
-        return torch.cat([part.reshape(self.groups, self.outputs, -1) for part in columns], dim=2)
+
+    def gather(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """Return a new matrix from parameter-shaped tensors."""
+        return torch.cat([part.reshape(self.groups, self.outputs, -1) for part in self.windows(tensors)], dim=2)
 
     def times(self, tensors: Mapping[str, Tensor], column: Tensor) -> Tensor:
         """`gather(tensors) @ column`, without the copy."""

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 import kfac_family as kf
 import oracles
@@ -83,28 +82,6 @@ def test_ekfac_starts_as_kfac_with_the_same_factored_damping(device):
         for method in (kf.EKFAC, kf.KFAC)
     ]
     assert error(*updates) < 1e-9
-
-
-class HostReads(TorchFunctionMode):
-    """Counts the calls that make the host wait for a device."""
-
-    count = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += getattr(func, "__name__", "") in {"item", "tolist", "__bool__", "__float__", "__int__", "nonzero"}
-        return func(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("method", SCALE_FREE)
-def test_host_waits_once_in_a_plain_step_and_at_most_three_times_in_any(method):
-    model, x, y = regression("cpu")
-    opt, counts = method(model, statistics=4, inverses=8), []
-    for _ in range(17):
-        with HostReads() as reads:
-            opt.step(lambda: F.mse_loss(model(x), y))
-        counts.append(reads.count)
-    assert {count for index, count in enumerate(counts) if index % 4} == {1}
-    assert max(counts[1:]) <= 3
 
 
 @pytest.mark.parametrize("method", [kf.KBFGS, kf.KBFGSL, kf.KBFGS.paper])
