@@ -2,12 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow gpu bench
+.PHONY: demo test test-slow docs gpu bench
 
 demo: $(READY)
 	$(BIN)/kfac-family demo
 
-test: $(READY)
+test: $(READY) docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -16,6 +16,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 # Uses the Python at hand, which has the CUDA build of torch, and needs no network and no data.
 gpu: export PYTHONPATH := .:layers:analysis:$(PYTHONPATH)
