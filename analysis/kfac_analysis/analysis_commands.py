@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from kfac_analysis.checks import refuse_a_file
 from kfac_analysis.comparison import defaults
 from kfac_analysis.convergence.defaults import SEEDS, STEPS
-from kfac_analysis.errors import InputError
 from kfac_analysis.training.settings import DEFAULT_METHOD
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def compare(
     """Measure how far each method's approximation is from the exact curvature."""
     from kfac_analysis.comparison.problem import compare_problem
 
-    _refuse_a_file(out)
+    refuse_a_file(out)
     report = compare_problem(
         problem,
         [name.strip() for name in methods.split(",") if name.strip()],
@@ -73,15 +73,8 @@ def study(
     """Fit each method's rate of convergence on least-squares problems, in a few minutes."""
     from kfac_analysis.convergence.sweeps import convergence_study
 
-    _refuse_a_file(out)
+    refuse_a_file(out)
     _show(convergence_study(steps=steps, seeds=seeds, device=device.lower(), dtype=dtype.lower()), out, "study")
-
-
-def _refuse_a_file(out: Path | None) -> None:
-    """Before the work, not after it."""
-    for path in (out, *out.parents) if out else ():
-        if path.expanduser().is_file():
-            raise InputError(f"--out needs a folder, but {path} is a file.")
 
 
 def _show(report: "Report", out: Path | None, stem: str) -> None:

@@ -1,7 +1,8 @@
-"""The library's checks of settings, with the error that the command line reports in one line."""
+"""Checks of input, with the error that the command line reports in one line."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from kfac_analysis.errors import InputError
 
@@ -12,3 +13,10 @@ def checking() -> Iterator[None]:
         yield
     except ValueError as error:
         raise InputError(str(error)) from None
+
+
+def refuse_a_file(out: Path | None) -> None:
+    """Before the work, not after it."""
+    for path in (out, *out.parents) if out else ():
+        if path.expanduser().is_file():
+            raise InputError(f"--out needs a folder, but {path} is a file.")

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from kfac_analysis.checks import refuse_a_file
+
 if TYPE_CHECKING:
     from kfac_analysis.experiments.folder import Outcome
 
@@ -40,15 +42,18 @@ def report(
     """Make an experiment's tables and figures."""
     from kfac_analysis.experiments.report import report_experiment
 
+    refuse_a_file(out)
     made = report_experiment(folder)
     typer.echo(made)
     typer.echo(f"Saved in {made.save(out or folder / 'report')}")
 
 
 def _say(outcome: "Outcome") -> None:
-    ended = outcome.total - outcome.remaining
-    typer.echo(f"{ended} of {outcome.total} runs have ended in {outcome.folder}; {outcome.diverged} diverged.")
+    typer.echo(f"{outcome.folder}: {outcome}")
     if outcome.remaining:
-        typer.echo("The rest belong to other processes or wait for their trials. When those end, merge and run again.")
+        typer.echo(
+            "The rest belong to other shards, or need their trials first. "
+            "When those have ended, merge any other folders into this one and run the experiment here again."
+        )
     else:
         typer.echo(f'Next: kfac-family report "{outcome.folder}"')

@@ -13,7 +13,7 @@ import kfac_family as kf
 from cli.samples import contents, metrics_without_times, small_problem
 from kfac_analysis import METHODS, InputError
 from kfac_analysis.atomic import replacing
-from kfac_analysis.training import plots, trainer
+from kfac_analysis.training import methods, plots, trainer
 from kfac_analysis.training import run as runs
 from kfac_analysis.training.run import run
 from kfac_analysis.training.settings import Settings
@@ -73,7 +73,8 @@ def test_a_run_equals_a_loop_written_by_hand(method, optimizer, keywords):
     assert result.metrics[-1]["held_out_loss"] == pytest.approx(held_out.item(), rel=1e-10)
 
 
-@pytest.mark.parametrize("method", sorted(METHODS))
+# "second-order" is no method until it is given parts.
+@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"second-order"}))
 def test_an_interrupted_run_ends_like_an_unbroken_one(monkeypatch, method):
     problem = small_problem()
     settings = Settings("small", method, steps=12)
@@ -125,7 +126,7 @@ def test_published_newton_cg_steps_once_an_epoch_on_all_data_with_fresh_subsets(
         optimizer.step = lambda chunks, curvature: steps.append((targets_of(chunks), targets_of(curvature)))
         return optimizer
 
-    monkeypatch.setattr(trainer, "METHODS", {"newton-cg-paper": spy})
+    monkeypatch.setattr(methods, "METHODS", {"newton-cg-paper": spy})
     problem = small_problem(loss)
     run(problem, Settings("small", "newton-cg-paper", epochs=2), OUT)
     assert [torch.equal(whole, problem.train.targets) for whole, _ in steps] == [True, True]

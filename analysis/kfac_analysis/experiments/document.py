@@ -1,6 +1,8 @@
 """The tables of an experiment file. Each knows its place, so that an error can say where the mistake is."""
 
+import json
 import tomllib
+from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -38,6 +40,14 @@ class Node:
         except tomllib.TOMLDecodeError as error:
             raise InputError(f"{file} is not valid TOML: {error}.") from error
 
+    @classmethod
+    def of(cls, tables: Mapping[str, Any]) -> "Node":
+        """The same content from Python, where a tuple serves as a list."""
+        try:
+            return cls(json.loads(json.dumps(dict(tables))))
+        except TypeError as error:
+            raise InputError(f"An experiment is plain data ({error}). Name an object by its import path.") from error
+
     def child(self, key: str, value: Any) -> "Node":
         return Node(value, (*self.path, key), self.source, self.text)
 
@@ -62,6 +72,12 @@ class Node:
             raise self.error(f"Expected text in quotes, not {self.value!r}.")
         return self.value
 
+    def as_choice(self, kind: str, known: Collection[str]) -> str:
+        for name in known:
+            if canonical(name) == canonical(self.as_text()):
+                return name
+        raise self.error(str(UnknownNameError(kind, self.value, known)))
+
     def as_count(self, least: int, most: int) -> int:
         if type(self.value) is not int or not least <= self.value <= most:
             raise self.error(f"Expected a whole number from {least} to {most:,}, not {self.value!r}.")
@@ -72,22 +88,32 @@ class Node:
         return PlacedError(f"{', '.join(parts)}: {message}")
 
     @contextmanager
-    def blamed(self, lead: str = "") -> Iterator[None]:
+    def blamed(self) -> Iterator[None]:
         """Give this place to a refusal that has none."""
         try:
             yield
         except PlacedError:
             raise
         except (InputError, UnknownNameError) as error:
-            raise self.error(f"{lead}{error}") from error
+            raise self.error(str(error)) from error
 
     def _line(self) -> list[str]:
         """tomllib keeps no positions, so find the shortest start of the file that has this entry."""
-        lines = self.text.split("\n") if self.path else []
-        for number, line in enumerate(lines, 1):
-            with suppress(tomllib.TOMLDecodeError, KeyError, TypeError):
-                content: Any = tomllib.loads("\n".join(lines[:number])) if self.path[-1] in line else {}
-                for key in self.path:
-                    content = content[content.index(key) if isinstance(content, list) and key in content else key]
-                return [f"line {number}"]
-        return []
+        if not (self.path and self.text):
+            return []
+        lines = self.text.split("\n")
+        number = bisect_left(range(len(lines) + 1), True, key=lambda count: _has(_start_of(lines, count), self.path))
+        return [f"line {number}"] if number <= len(lines) else []
+
+
+def _start_of(lines: list[str], count: int) -> dict[str, Any]:
+    """The content of the first lines, and of the rest of a value that they leave open."""
+    for end in range(count, len(lines)):
+        with suppress(tomllib.TOMLDecodeError):
+            return tomllib.loads("\n".join(lines[:end]))
+    return tomllib.loads("\n".join(lines))
+
+
+def _has(content: object, path: tuple[str, ...]) -> bool:
+    """Whatever is inside a list counts as being where the list begins."""
+    return not (path and isinstance(content, dict)) or (path[0] in content and _has(content[path[0]], path[1:]))

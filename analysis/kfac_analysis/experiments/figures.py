@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from kfac_analysis.experiments.findings import Finding, by_problem
 from kfac_analysis.reporting.estimate import Estimate
 from kfac_analysis.reporting.style import GREY, draw, legend_below, logarithmic, looks, panels
-from kfac_analysis.reporting.table import Table
+from kfac_analysis.reporting.table import Row, Table
 
 _LABELS = {
     "step": "steps",
@@ -25,6 +26,8 @@ _LABELS = {
 }
 # The first fall of the loss would squeeze the rest of the curves into a corner.
 _CROPPED_START = 0.08
+# So would a linear axis, where one method gets this many times as far as another.
+_UNEVEN = 8
 
 
 def _grid(count: int, row_height: float) -> tuple[Figure, list[Axes]]:
@@ -35,20 +38,41 @@ def _grid(count: int, row_height: float) -> tuple[Figure, list[Axes]]:
     return figure, axes[:count]
 
 
+def _looks(findings: list[Finding]) -> dict[str, dict[str, Any]]:
+    """Of all the methods, so that each keeps its colour from figure to figure."""
+    return looks(finding.pairing.method for finding in findings)
+
+
+def _mark_divergences(panel: Axes, positions: list[float], colour: str, rank: int) -> None:
+    """Crosses along the top, at a height for each method so that none hides another."""
+    if positions:
+        heights = [1 - 0.018 * rank] * len(positions)
+        panel.plot(positions, heights, "x", color=colour, transform=panel.get_xaxis_transform(), clip_on=False)
+        draw(panel, [], [], "diverged", color=GREY, marker="x", linestyle="")
+
+
 def losses(findings: list[Finding], along: str) -> Figure:
     """A row for each problem: the median over seeds, in a band from the least to the greatest."""
     problems = by_problem([finding for finding in findings if finding.runs])
-    style = looks(finding.pairing.method for finding in findings)
+    style = _looks(findings)
     figure, axes = _grid(2 * len(problems), 2.1)
     cells = ((*problem, column) for problem in problems.items() for column in ("train_loss", "held_out_loss"))
     for panel, (problem, rivals, column) in zip(axes, cells, strict=True):
-        shown = [value for f in rivals for value in _draw_runs(panel, f, along, column, style[f.pairing.method])]
-        if (along, column) == ("epoch", "train_loss"):
-            for finding in rivals:
-                _draw_published(panel, finding, style[finding.pairing.method]["color"])
+        shown: list[float] = []
+        for rank, finding in enumerate(rivals):
+            look = style[finding.pairing.method]
+            shown += _draw_runs(panel, finding, along, column, look)
+            lost = [run.metrics[-1][along] for run in finding.runs if run.divergence]
+            _mark_divergences(panel, lost, look["color"], rank)
+            if (along, column) == ("epoch", "train_loss"):
+                shown += _draw_published(panel, finding, look["color"])
         panel.set(title=problem, xlabel=_LABELS[along], ylabel=_LABELS[column])
+        ends = [run.metrics[-1][along] for finding in rivals for run in finding.finished]
+        if ends and max(ends) > _UNEVEN * min(ends):
+            logarithmic(panel, "x")
+            panel.set_xlim(_CROPPED_START / 4 * min(ends), 1.2 * max(ends))
         _frame(panel, shown)
-    legend_below(figure, axes)
+    legend_below(figure, axes, first=style)
     return figure
 
 
@@ -56,73 +80,89 @@ def _draw_runs(panel: Axes, finding: Finding, along: str, column: str, style: di
     """Draw one method, and return the values that must be in view."""
     for run in (run for run in finding.runs if run.divergence):
         panel.plot(run.column(along), run.column(column), color=style["color"], linestyle=":", linewidth=0.8)
-        draw(panel, [], [], "a run that diverged", color=GREY, linestyle=":")
     if not finding.finished:
+        draw(panel, [], [], finding.pairing.method, **style)
         return []
     x, (least, median, greatest) = finding.band(along, column)
     draw(panel, x, median, finding.pairing.method, **style, markevery=[-1])
     panel.fill_between(x, least, greatest, color=style["color"], alpha=0.2, linewidth=0)
-    return [float(np.interp(_CROPPED_START * x[-1], x, median)), median[-1], least.min()]
+    return [float(np.interp(_CROPPED_START * x[-1], x, median)), greatest[-1], least.min()]
 
 
-def _draw_published(panel: Axes, finding: Finding, colour: str) -> None:
+def _draw_published(panel: Axes, finding: Finding, colour: str) -> list[float]:
+    """Draw the points up to a little beyond our own runs, and return their losses."""
     end = max(run.metrics[-1]["epoch"] for run in finding.runs)
-    if points := [point for point in finding.pairing.published if point[0] <= 1.25 * end]:
-        epochs, values = zip(*points, strict=True)
-        name = f"{finding.pairing.method}, as published"
-        draw(panel, epochs, values, name, color=colour, linestyle="", marker="o", markersize=6, fillstyle="none")
+    points = [point for point in finding.pairing.published if point[0] <= 1.25 * end]
+    if points:
+        ring: dict[str, Any] = {"linestyle": "", "marker": "o", "markersize": 5, "fillstyle": "none"}
+        panel.plot([epoch for epoch, _ in points], [loss for _, loss in points], color=colour, **ring)
+        draw(panel, [], [], "as published", color=GREY, **ring)
+    return [loss for _, loss in points]
 
 
-def _frame(panel: Axes, values: list[float]) -> None:
+def _frame(panel: Axes, values: list[float], headroom: float = 0.06) -> None:
+    """Fit the vertical axis to these values; the margins are shares of their range."""
     finite = list(filter(math.isfinite, values))
     low, high = min(finite, default=0.0), max(finite, default=0.0)
     if 0 < low < high:
         logarithmic(panel, "y")
-        margin = (high / low) ** 0.06
-        panel.set_ylim(low / margin, high * margin)
+        panel.set_ylim(low / (high / low) ** 0.06, high * (high / low) ** headroom)
+        if high < 10 * low:  # Powers of ten alone would leave the axis almost bare.
+            evenly, roundly = MaxNLocator(7, steps=[1, 2, 5, 10]), LogLocator(subs=(1, 1.5, 2, 3, 4, 6, 8))
+            panel.yaxis.set_major_locator(evenly if high < 2.5 * low else roundly)
+            panel.yaxis.set_minor_locator(NullLocator())
     elif low < high:
-        panel.set_ylim(low - 0.06 * (high - low), high + 0.06 * (high - low))
+        panel.set_ylim(low - 0.06 * (high - low), high + headroom * (high - low))
 
 
-def bars(table: Table, column: str) -> Figure:
+def bars(findings: list[Finding], table: Table, column: str) -> Figure:
     """One of a table's columns: a panel for each problem, and a bar for each method."""
-    problems, style = dict.fromkeys(table.column("problem")), looks(table.column("method"))
-    figure, axes = _grid(len(problems), 0.6 + 0.2 * len(style))
-    for panel, problem in zip(axes, problems, strict=True):
+    problems, style = dict.fromkeys(table.column("problem")), _looks(findings)
+    methods = [method for method in style if method in table.column("method")]
+    figure, axes = _grid(len(problems), 0.55 + 0.18 * len(methods))
+    for number, (panel, problem) in enumerate(zip(axes, problems, strict=True)):
         rows = table.where(problem=problem).rows
-        for place, row in enumerate(rows):
-            value, low, high = row[column] if isinstance(row[column], Estimate) else [row[column]] * 3
-            if math.isfinite(value):
-                panel.barh(place, value, color=style[row["method"]]["color"], height=0.7)
-                panel.plot([low, high if math.isfinite(high) else value], [place] * 2, color="black", linewidth=0.8)
-            else:
-                panel.text(0, place, " not reached", va="center", color=GREY)
-        panel.set_yticks(range(len(rows)), [row["method"] for row in rows])
-        title = f"{problem}, to loss {rows[0]['target']:.4g}" if "target" in rows[0] else problem
-        panel.set(title=title, xlabel=_LABELS[column], ylim=(len(rows) - 0.5, -0.5), xlim=(0, None))
+        for row in rows:
+            _draw_bar(panel, methods.index(row["method"]), row, column, style[row["method"]]["color"])
+        panel.set_yticks(range(len(methods)), methods)
+        panel.tick_params(labelleft=number % 2 == 0)
+        panel.margins(x=0.3 if "target" in rows[0] else 0.12)  # for the numbers
+        label = _LABELS[column] + (f" to loss {rows[0]['target']:.4g}" if "target" in rows[0] else "")
+        panel.set(title=problem, xlabel=label, ylim=(len(methods) - 0.5, -0.5), xlim=(0, None))
     return figure
 
 
+def _draw_bar(panel: Axes, place: int, row: Row, column: str, colour: str) -> None:
+    value, low, high = row[column] if isinstance(row[column], Estimate) else [row[column]] * 3
+    if not math.isfinite(value):
+        text = f" reached by {row['reached']}" if math.isfinite(low) else " not reached"
+        panel.text(0, place, text, va="center", size=7, color=GREY)
+        return
+    end, remark = (high, "") if math.isfinite(high) else (value, f" ({row['reached']})")
+    panel.barh(place, value, color=colour, height=0.7)
+    panel.plot([low, end], [place] * 2, color="black", linewidth=0.8)
+    panel.text(end, place, f" {float(f'{value:.3g}'):g}{remark}", va="center", size=7)
+
+
 def sensitivity(findings: list[Finding], setting: str, column: str) -> Figure:
-    """Each trial's last loss against one of its settings. The others vary too."""
-    problems = by_problem([f for f in findings if any(isinstance(p.get(setting), float) for p, _ in f.trials)])
-    style = looks(finding.pairing.method for finding in findings)
+    """Each trial's last loss against one of its settings. Points are joined where no other setting varies."""
+    problems, style = by_problem([finding for finding in findings if finding.tried(setting)]), _looks(findings)
     figure, axes = _grid(len(problems), 2.3)
     for panel, (problem, rivals) in zip(axes, problems.items(), strict=True):
         shown: list[float] = []
-        for finding in rivals:
-            look = style[finding.pairing.method]
-            tried = [(point[setting], run) for point, run in finding.trials if isinstance(point.get(setting), float)]
-            ended = sorted((value, run.metrics[-1][column]) for value, run in tried if not run.divergence)
-            line = "-" if len(finding.trials[0][0]) == 1 else ""
-            draw(panel, [x for x, _ in ended], [y for _, y in ended], finding.pairing.method, **look, linestyle=line)
-            shown += [y for _, y in ended]
-            if lost := [value for value, run in tried if run.divergence]:
-                top = {"transform": panel.get_xaxis_transform(), "clip_on": False}
-                panel.plot(lost, [1.0] * len(lost), "x", color=look["color"], **top)
-                draw(panel, [], [], "diverged", color=GREY, marker="x", linestyle="")
+        for rank, finding in enumerate(rivals):
+            look, tried = style[finding.pairing.method], finding.tried(setting)
+            x = [value for value, run in tried if not run.divergence]
+            y = [run.metrics[-1][column] for _, run in tried if not run.divergence]
+            draw(panel, x, y, finding.pairing.method, **look, linestyle="-" if len(finding.trials[0][0]) == 1 else "")
+            _mark_divergences(panel, [value for value, run in tried if run.divergence], look["color"], rank)
+            for value, run in tried:
+                if finding.best and run is finding.best[1]:
+                    ring = {"color": GREY, "marker": "o", "markersize": 8, "fillstyle": "none", "markeredgewidth": 0.6}
+                    draw(panel, [value], [run.metrics[-1][column]], "best trial", linestyle="", **ring)
+            shown += y
         panel.set(title=problem, xlabel=_LABELS[setting], ylabel=_LABELS[column])
         logarithmic(panel, "x")
-        _frame(panel, shown)
-    legend_below(figure, axes)
+        _frame(panel, shown, headroom=0.06 + 0.02 * len(rivals))
+    legend_below(figure, axes, first=style)
     return figure

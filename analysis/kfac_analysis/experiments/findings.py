@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kfac_analysis.experiments.folder import ExperimentFolder
+from kfac_analysis.experiments.folder import ExperimentFolder, Trial, best_of
 from kfac_analysis.experiments.plan import Pairing
 from kfac_analysis.reporting.estimate import Array, Estimate
 from kfac_analysis.training.result import Result, Row
@@ -16,19 +16,18 @@ from kfac_analysis.training.result import Result, Row
 @dataclass(frozen=True)
 class Finding:
     pairing: Pairing
-    trials: list[tuple[dict[str, Any], Result]]
-    point: dict[str, Any] | None  # the best trial's
+    trials: list[Trial]
+    best: Trial | None  # of the trials so far
     runs: list[Result]
     memory: dict[str, Any] | None
 
     @classmethod
     def of(cls, pairing: Pairing, folder: ExperimentFolder) -> "Finding":
-        tried = zip(pairing.points, map(folder.result, pairing.trials()), strict=True)
-        runs = folder.runs(pairing)
+        trials, runs = folder.ended_trials(pairing), folder.runs(pairing)
         return cls(
             pairing,
-            [(point, result) for point, result in tried if result],
-            folder.best_point(pairing),
+            trials,
+            best_of(trials, folder.plan.select),
             [result for result in map(folder.result, runs) if result],
             next(filter(None, map(folder.memory, runs)), None),
         )
@@ -39,6 +38,11 @@ class Finding:
 
     def final(self, column: str) -> Estimate | None:
         return spread([run.metrics[-1][column] for run in self.finished])
+
+    def tried(self, setting: str) -> list[tuple[float, Result]]:
+        """The trials that gave this setting a positive number, in its order."""
+        numbers = [(point[setting], run) for point, run in self.trials if isinstance(point.get(setting), int | float)]
+        return sorted((trial for trial in numbers if trial[0] > 0), key=lambda trial: trial[0])
 
     def band(self, along: str, column: str) -> tuple[Array, Array]:
         """Positions that every finished run has passed, and the least, median and greatest value at each."""
@@ -73,6 +77,6 @@ def by_problem(findings: list[Finding]) -> dict[str, list[Finding]]:
 
 
 def target_of(rivals: list[Finding]) -> float | None:
-    """The file's target, or else the final loss of the runner-up, so that two methods reach it."""
+    """The file's target, or else the final loss of the middle method, so that more than half of them reach it."""
     losses = sorted(loss.value for finding in rivals if (loss := finding.final("train_loss")))
-    return rivals[0].pairing.target if rivals[0].pairing.target is not None or not losses else losses[:2][-1]
+    return rivals[0].pairing.target if rivals[0].pairing.target is not None or not losses else losses[len(losses) // 2]

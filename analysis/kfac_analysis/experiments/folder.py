@@ -2,13 +2,17 @@
 
 import math
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from filelock import FileLock
 
 from kfac_analysis.atomic import PARTIAL_SUFFIX
+from kfac_analysis.checks import refuse_a_file
 from kfac_analysis.errors import InputError
 from kfac_analysis.experiments.plan import Pairing, Plan
 from kfac_analysis.stored import read_json, write_json
@@ -17,6 +21,9 @@ from kfac_analysis.training.result import Result
 from kfac_analysis.training.settings import Settings
 
 PLAN, TRIALS, MEMORY = "experiment.json", "trials", "memory.json"
+_TUNING_LOCK = ".tuning-{}.lock"
+
+Trial = tuple[dict[str, Any], Result]  # the searched values, and how they fared
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,9 @@ class Outcome:
     total: int
     remaining: int
     diverged: int
+
+    def __str__(self) -> str:
+        return f"{self.total - self.remaining} of {self.total} runs have ended; {self.diverged} diverged."
 
 
 class ExperimentFolder:
@@ -40,15 +50,44 @@ class ExperimentFolder:
         path = Path(path).expanduser()
         if not (path / PLAN).exists():
             raise InputError(f"{path} holds no experiment: it has no {PLAN}.")
-        return cls(path, Plan.from_json(read_json(path / PLAN, "Run the experiment again to have it rewritten.")))
+        advice = "Run the experiment again to have it rewritten."
+        stored = read_json(path / PLAN, advice)
+        try:
+            return cls(path, Plan.from_json(stored))
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path / PLAN} is damaged ({error!r}). {advice}") from error
+
+    def refuse_if_foreign(self) -> None:
+        refuse_a_file(self.path)
+        strangers = {entry.name for entry in self.path.glob("*")} - {LOCK, PLAN + PARTIAL_SUFFIX}
+        if strangers and PLAN not in strangers:
+            raise InputError(f"{self.path} is neither empty nor an experiment's folder. Choose another with --out.")
 
     def create(self) -> None:
-        strangers = {entry.name for entry in self.path.glob("*")} - {LOCK, PLAN + PARTIAL_SUFFIX}
-        if self.path.is_file() or (strangers and PLAN not in strangers):
-            raise InputError(f"{self.path} is neither empty nor an experiment's folder. Choose another with --out.")
+        self.refuse_if_foreign()
         self.path.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path / LOCK):
             write_json(self.path / PLAN, self.plan.to_json())
+
+    @contextmanager
+    def tuning(self) -> Iterator[None]:
+        """Let other processes in this folder know that this one has trials to finish."""
+        lock = self.path / _TUNING_LOCK.format(uuid4().hex)
+        try:
+            with FileLock(lock):
+                yield
+        finally:
+            _remove_lock(lock)
+
+    def others_are_tuning(self) -> bool:
+        return any(self.path.glob(_TUNING_LOCK.format("*")))
+
+    def wait_for_tuning(self) -> None:
+        """Return when no live process is running trials here. The system frees a killed one's lock."""
+        for lock in self.path.glob(_TUNING_LOCK.format("*")):
+            with FileLock(lock):
+                pass
+            _remove_lock(lock)
 
     def path_of(self, settings: Settings) -> Path:
         return self.path / TRIALS / folder_name(settings)
@@ -56,14 +95,17 @@ class ExperimentFolder:
     def result(self, settings: Settings) -> Result | None:
         return RunFolder(self.path_of(settings), settings).load_result()
 
+    def ended_trials(self, pairing: Pairing) -> list[Trial]:
+        tried = zip(pairing.points, map(self.result, pairing.trials()), strict=True)
+        return [(point, result) for point, result in tried if result]
+
     def best_point(self, pairing: Pairing) -> dict[str, Any] | None:
         """The values that won the search; None until it has ended, or if every trial diverged."""
-        results = [self.result(trial) for trial in pairing.trials()]
-        if not all(results):
-            return None
-        losses = [math.inf if r.divergence else r.metrics[-1][self.plan.select] for r in results if r]
-        finite = [(loss, index) for index, loss in enumerate(losses) if math.isfinite(loss)]
-        return pairing.points[min(finite)[1]] if finite else None if losses else {}
+        if not pairing.points:
+            return {}
+        trials = self.ended_trials(pairing)
+        best = best_of(trials, self.plan.select)
+        return best[0] if best and len(trials) == len(pairing.points) else None
 
     def runs(self, pairing: Pairing) -> list[Settings]:
         """The runs over seeds, once it is known what they are."""
@@ -87,6 +129,17 @@ class ExperimentFolder:
             write_json(self.path_of(settings) / MEMORY, memory)
 
 
+def _remove_lock(path: Path) -> None:
+    with suppress(OSError):  # Another process has removed it, or on Windows has it open and will.
+        path.unlink()
+
+
+def best_of(trials: list[Trial], loss: str) -> Trial | None:
+    """The first trial that ended with the least of this loss."""
+    sound = [(point, run) for point, run in trials if not run.divergence and math.isfinite(run.metrics[-1][loss])]
+    return min(sound, key=lambda trial: trial[1].metrics[-1][loss], default=None)
+
+
 def merge_experiments(out: str | Path, *shards: str | Path) -> Path:
     """Copy the finished trials of one experiment's shards into `out`, which may be one of them.
 
@@ -98,7 +151,10 @@ def merge_experiments(out: str | Path, *shards: str | Path) -> Path:
         raise InputError("Name at least one folder to merge.")
     for folder in folders:
         if folder.plan != folders[0].plan:
-            raise InputError(f"{folder.path} and {folders[0].path} hold different experiments.")
+            raise InputError(
+                f"{folder.path} and {folders[0].path} hold different experiments. "
+                "Run every shard from the same file, with the same --device."
+            )
     ExperimentFolder(out, folders[0].plan).create()
     for folder in folders:
         for result in folder.path.glob(f"{TRIALS}/*/{RESULT}"):

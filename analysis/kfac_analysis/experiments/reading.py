@@ -1,34 +1,50 @@
 """From an experiment file to a plan, with every mistake reported at its place."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from kfac_analysis.experiments.document import Node
+from kfac_analysis.experiments.options import checked_value, keyword_entries
 from kfac_analysis.experiments.plan import Pairing, Plan
 from kfac_analysis.experiments.search import default_space, points, read_space
 from kfac_analysis.problems import PROBLEMS
 from kfac_analysis.training.methods import builder_of
-from kfac_analysis.training.naming import PART, imported, is_import_path, normalised, part_builder
-from kfac_analysis.training.settings import BUDGETS, Settings
-from kfac_layers.registry import UnknownNameError, canonical
+from kfac_analysis.training.naming import imported, is_import_path, normalised
+from kfac_analysis.training.settings import BUDGETS, SCHEDULES, Settings
+from kfac_layers.registry import canonical
 
 MAX_REPEATS = 1000  # of trials, and of seeds
+MAX_RUNS = 10_000  # in all
 DEFAULT_SEEDS = 3
 LOSSES = ("train_loss", "held_out_loss")
 
 _SETTINGS = [field.name for field in fields(Settings) if field.name not in ("problem", "method", "seed")]
 _SHARED = [*_SETTINGS, "seeds", "search"]
-_WORDS = ("schedule", "device", "dtype")
+_CHOICES = {"schedule": SCHEDULES, "dtype": ("float32", "float64")}
 # A closer table that gives one of a group replaces the whole group.
 _GROUPS = (BUDGETS, ("evaluate_every", "evaluations"))
 
 Entries = dict[str, Node]
 
 
-def read_plan(document: Node, device: str | None = None) -> tuple[Plan, list[Node]]:
-    """The plan, and for each of its pairings the table of its method. `device` replaces the file's."""
+@dataclass(frozen=True)
+class Places:
+    """Where a pairing's settings were given."""
+
+    method: Node
+    entries: Entries
+
+    def of(self, message: str) -> Node:
+        """The entry that a refusal names first, or else the method's table."""
+        named = (word for word in re.findall(r"\w+", message) if word in self.entries.keys() - {"problem", "method"})
+        return self.entries.get(next(named, ""), self.method)
+
+
+def read_plan(document: Node, device: str | None = None) -> tuple[Plan, list[Places]]:
+    """The plan, and the places of each of its pairings. `device` replaces the file's."""
     top = document.entries([*_SHARED, "problems", "methods", "tuning", "threads"])
     methods = _labelled(document, top, "method", [], builder_of)
     problems = _labelled(document, top, "problem", ["target", "methods"], _problem_builder)
@@ -37,15 +53,32 @@ def read_plan(document: Node, device: str | None = None) -> tuple[Plan, list[Nod
         raise top["tuning"].error("Say how many trials each method gets, as in trials = 8.")
     chosen = {"device": Node(device, source="--device")} if device else {}
 
-    pairings, places = [], []
+    too_many = document.error(f"An experiment has at most {MAX_RUNS:,} trials and runs. Split this one.")
+    if len(problems) * len(methods) > MAX_RUNS:
+        raise too_many
+
+    pairings, places, total = [], [], 0
     for problem, (_, of_problem) in problems.items():
         closest = of_problem["methods"].entries(methods, "method") if "methods" in of_problem else {}
         for method, (place, of_method) in methods.items():
             of_both = closest[method].entries([*_SHARED, "published"]) if method in closest else {}
-            pairings.append(_pairing(problem, method, place, [top, of_problem, of_method, of_both, chosen], tuning))
-            places.append(closest.get(method, place))
+            layers = [top, of_problem, of_method, of_both, chosen]
+            pairings.append(pairing := _pairing(problem, method, place, layers, tuning))
+            places.append(_places(place, layers, pairing.settings))
+            if (total := total + len(pairing.points) + len(pairing.seeds)) > MAX_RUNS:
+                raise too_many
+    if not total:
+        raise document.error("There is nothing to run: no seeds, and no tuning trials.")
     threads = top["threads"].as_count(1, 1024) if "threads" in top else None
-    return Plan(pairings, _read_select(tuning.get("select")), threads), places
+    select = tuning["select"].as_choice("loss", LOSSES) if "select" in tuning else LOSSES[0]
+    return Plan(pairings, select, threads), places
+
+
+def _places(method: Node, layers: list[Entries], settings: Settings) -> Places:
+    entries: Entries = {}
+    for layer in layers:
+        entries |= layer | (_options(layer["options"], settings) if "options" in layer else {})
+    return Places(method, entries)
 
 
 def _problem_builder(name: str) -> object:
@@ -65,9 +98,11 @@ def _labelled(
     else:
         tables = list(section.items().items())
     labelled: dict[str, tuple[Node, Entries]] = {}
+    seen = set()
     for label, table in tables:
-        if canonical(label) in map(canonical, labelled):
+        if canonical(label) in seen:
             raise table.error(f"The {kind} {label!r} is listed twice.")
+        seen.add(canonical(label))
         entries = table.entries([*_SHARED, kind, *extra])
         name = entries.setdefault(kind, replace(table, value=label))
         with name.blamed():
@@ -87,7 +122,7 @@ def _pairing(problem: str, method: str, place: Node, layers: list[Entries], tuni
     target = _read_number(entries["target"]) if "target" in entries else None
     pairing = Pairing(problem, method, settings, seeds, target, published=_read_curve(entries.get("published")))
 
-    space = read_space(entries["search"]) if "search" in entries else default_space(settings)
+    space = read_space(entries["search"], settings.method) if "search" in entries else default_space(settings)
     if "trials" not in tuning:
         if space and "search" in entries:
             raise entries["search"].error("A search needs trials: add [tuning] with trials = 8, say.")
@@ -105,24 +140,22 @@ def _overridden(settings: Settings, layer: Entries) -> Settings:
             settings = replace(settings, **dict.fromkeys(group, None))  # type: ignore[arg-type]
     for name in _SETTINGS:
         if node := layer.get(name):
-            value = node.as_text().strip().lower() if name in _WORDS else _with_checked_parts(node)
-            if name == "options":
-                value = settings.options | {key: _with_checked_parts(entry) for key, entry in node.items().items()}
+            value = _read_setting(name, node, settings)
             with node.blamed():
                 settings = replace(settings, **{name: value})
     return settings
 
 
-def _with_checked_parts(node: Node) -> Any:
-    if isinstance(node.value, list):
-        return [_with_checked_parts(replace(node, value=item)) for item in node.value]
-    if not isinstance(node.value, Mapping):
-        return node.value
-    table = {PART if canonical(key) == PART else key: entry for key, entry in node.items().items()}
-    if PART in table:
-        with table[PART].blamed():
-            part_builder(table[PART].as_text())
-    return {key: _with_checked_parts(entry) for key, entry in table.items()}
+def _read_setting(name: str, node: Node, settings: Settings) -> Any:
+    if name == "options":
+        return settings.options | {key: checked_value(entry) for key, entry in _options(node, settings).items()}
+    if name in _CHOICES:
+        return node.as_choice(name, _CHOICES[name])
+    return node.as_text().strip().lower() if name == "device" else checked_value(node)
+
+
+def _options(node: Node, settings: Settings) -> Entries:
+    return keyword_entries(node.items(), builder_of(settings.method))
 
 
 def _read_seeds(node: Node) -> list[int]:
@@ -146,11 +179,3 @@ def _read_curve(node: Node | None) -> list[list[float]]:
     if not (isinstance(node.value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in node.value)):
         raise node.error(f"Expected pairs of an epoch and a loss, as in [[1, 169.0], [2, 109.6]], not {node.value!r}.")
     return [[_read_number(replace(node, value=number)) for number in pair] for pair in node.value]
-
-
-def _read_select(node: Node | None) -> str:
-    if node is None:
-        return LOSSES[0]
-    if (name := canonical(node.as_text()).replace("-", "_")) not in LOSSES:
-        raise node.error(str(UnknownNameError("loss", node.value, LOSSES)))
-    return name

@@ -1,9 +1,13 @@
 """An experiment's tables."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
+
+from matplotlib.figure import Figure
 
 from kfac_analysis.errors import InputError
 from kfac_analysis.experiments import figures
@@ -15,6 +19,7 @@ from kfac_analysis.reporting.table import Row, Table
 from kfac_analysis.training.folder import RunFolder
 
 _DIGITS = 4
+_LOSSES = ("train_loss", "held_out_loss")
 _SPREAD = "With several seeds: the median [least, greatest]."
 
 
@@ -29,23 +34,22 @@ def report_experiment(folder: str | Path) -> Report:
         "summary": _summary(findings, clock),
         "time-to-target": _time_to_target(findings, clock),
         "memory": _memory(findings),
+        "divergences": _divergences(findings),
         "machines": _machines(findings),
         "trials": _trials(findings),
         "curves": _curves(findings, clock),
     }
-    drawings = {}
+    drawings: dict[str, Callable[[], Figure]] = {}
     if any(finding.runs for finding in findings):
         axes = {"steps": "step", "epochs": "epoch", "seconds": clock}
         drawings |= {f"loss-{name}": partial(figures.losses, findings, along) for name, along in axes.items()}
     for name, column in (("time-to-target", clock), ("memory", "peak_mb")):
         if tables[name].rows:
-            drawings[name] = partial(figures.bars, tables[name], column)
+            drawings[name] = partial(figures.bars, findings, tables[name], column)
     for setting in ("lr", "damping"):
-        if any(isinstance(point.get(setting), float) for finding in findings for point, _ in finding.trials):
+        if any(finding.tried(setting) for finding in findings):
             drawings[f"sensitivity-{setting}"] = partial(figures.sensitivity, findings, setting, stored.plan.select)
-    outcome = stored.outcome()
-    heading = f"{outcome.total - outcome.remaining} of {outcome.total} runs have ended; {outcome.diverged} diverged."
-    return Report(heading, stored.plan.to_json(), tables, drawings, unprinted=("trials", "curves"))
+    return Report(str(stored.outcome()), stored.plan.to_json(), tables, drawings, unprinted=("trials", "curves"))
 
 
 def _names(finding: Finding) -> Row:
@@ -57,19 +61,39 @@ def _cell(values: Estimate | None) -> Estimate | float | None:
 
 
 def _summary(findings: list[Finding], clock: str) -> Table:
-    rows = []
+    rows, ends = [], ("step", "epoch", clock)
     for finding in findings:
-        hopeless = finding.point is None and len(finding.trials) == len(finding.pairing.points)
-        chosen = ", ".join(f"{name} {value}" for name, value in (finding.point or {}).items())
-        medians = {name: value.value for name in ("step", "epoch", clock) if (value := finding.final(name))}
-        rows.append(
-            _names(finding)
-            | {"runs": len(finding.runs), "diverged": len(finding.runs) - len(finding.finished)}
-            | {name: _cell(finding.final(name)) for name in ("train_loss", "held_out_loss")}
-            | medians
-            | ({"tuned": "every trial diverged" if hopeless else chosen} if finding.pairing.points else {})
-        )
-    return Table("At the end of the budget", rows, f"Of the runs that did not diverge. {_SPREAD}", _DIGITS)
+        if finding.runs:
+            row: Row = {"runs": len(finding.runs), "diverged": len(finding.runs) - len(finding.finished)}
+            row |= {name: _cell(finding.final(name)) for name in _LOSSES}
+            row |= {name: value.value for name in ends if (value := finding.final(name))}
+        elif finding.trials:
+            lost = {run.folder: bool(run.divergence) for _, run in finding.trials}  # Points that coincide ran once.
+            row = {"trials": len(lost), "diverged": sum(lost.values())}
+            row |= {name: finding.best and finding.best[1].metrics[-1][name] for name in (*_LOSSES, *ends)}
+        else:
+            continue
+        rows.append(_names(finding) | row | ({"tuned": _tuned(finding)} if finding.trials else {}))
+    notes = {
+        "runs": f"Of the runs that did not diverge. {_SPREAD}",
+        "trials": "A row that counts trials shows its best trial.",
+    }
+    note = " ".join(text for column, text in notes.items() if any(column in row for row in rows))
+    return Table("At the end of the budget", rows, note, _DIGITS)
+
+
+def _tuned(finding: Finding) -> str:
+    pending = " so far" if len(finding.trials) < len(finding.pairing.points) else ""
+    if not finding.best:
+        return f"every trial diverged{pending}"
+    # A winner at an end of the range may be beaten beyond it.
+    rates = [rate for rate, _ in finding.tried("lr")]
+    edges = {rates[0]: " (the lowest lr tried)", rates[-1]: " (the highest lr tried)"} if len(set(rates)) > 2 else {}
+    return _spelt(finding.best[0]) + pending + edges.get(finding.best[0].get("lr", 0), "")
+
+
+def _spelt(point: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in point.items())
 
 
 def _time_to_target(findings: list[Finding], clock: str) -> Table:
@@ -85,7 +109,7 @@ def _time_to_target(findings: list[Finding], clock: str) -> Table:
                 _names(finding) | {"target": target, "reached": f"{len(reached)} of {len(finding.runs)}"} | cells
             )
     note = (
-        "The target is a training loss: the file's, or else the one at which the runner-up ended. "
+        "The target is a training loss: the file's, or else the one at which the middle method ended. "
         f"Times are interpolated between evaluations, and inf is never. {_SPREAD}"
     )
     return Table("Time to the target", rows, note, _DIGITS)
@@ -101,6 +125,16 @@ def _memory(findings: list[Finding]) -> Table:
     return Table("Memory", rows, note)
 
 
+def _divergences(findings: list[Finding]) -> Table:
+    """Trials are expected to diverge, so only those that raised an exception are listed."""
+    rows = []
+    for finding in findings:
+        runs = [(f"seed {run.settings.seed}", run) for run in finding.runs if run.divergence]
+        runs += [(_spelt(point), run) for point, run in finding.trials if run.raised]
+        rows += [_names(finding) | {"run": which, "reason": shorten(str(run.divergence), 100)} for which, run in runs]
+    return Table("Runs that diverged", rows)
+
+
 def _machines(findings: list[Finding]) -> Table:
     results = [result for f in findings for result in (*f.runs, *(result for _, result in f.trials))]
     used = [RunFolder(result.folder, result.settings).environment() for result in results]
@@ -113,8 +147,9 @@ def _trials(findings: list[Finding]) -> Table:
     rows = [
         _names(finding)
         | _plain(point)
-        | {name: result.metrics[-1][name] for name in ("train_loss", "held_out_loss")}
-        | {"outcome": "diverged" if result.divergence else "best" if point == finding.point else ""}
+        | {name: None if result.divergence else result.metrics[-1][name] for name in _LOSSES}
+        | {"outcome": "diverged" if result.divergence else "best" if (point, result) == finding.best else ""}
+        | ({"reason": result.divergence} if result.divergence else {})
         for finding in findings
         for point, result in finding.trials
     ]

@@ -4,7 +4,6 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,16 @@ from kfac_analysis.errors import InputError
 from kfac_analysis.experiments.document import Node
 from kfac_analysis.experiments.folder import ExperimentFolder, Outcome
 from kfac_analysis.experiments.plan import Pairing, Plan
-from kfac_analysis.experiments.reading import read_plan
+from kfac_analysis.experiments.reading import Places, read_plan
 from kfac_analysis.problems import Problem
 from kfac_analysis.training.folder import BusyError, RunFolder
 from kfac_analysis.training.memory import training_memory
 from kfac_analysis.training.methods import Method
 from kfac_analysis.training.progress import describe
+from kfac_analysis.training.result import Result
 from kfac_analysis.training.run import load_problem, run, with_defaults
 from kfac_analysis.training.settings import Settings
-from kfac_analysis.training.trainer import check_fit
+from kfac_analysis.training.trainer import check_fit, own_random_numbers
 
 
 def run_experiment(
@@ -46,59 +46,100 @@ def run_experiment(
     """
     index, count = _read_shard(shard)
     file = Path("experiment") if isinstance(experiment, Mapping) else Path(experiment).expanduser()
-    document = Node(experiment) if isinstance(experiment, Mapping) else Node.read(file)
+    document = Node.of(experiment) if isinstance(experiment, Mapping) else Node.read(file)
     with _importing_from(file.parent):
         plan, places = read_plan(document, device)
-        problems = _checked_problems(plan, places, data_dir)
         folder = ExperimentFolder(Path(out).expanduser() if out else Path("runs", file.stem), plan)
-        folder.create()
+        folder.refuse_if_foreign()
         with _threads(plan.threads):
-            _Runner(folder, problems, progress).run_shard(index, count)
+            _Runner(folder, _checked_problems(plan, places, data_dir), progress).run_shard(index, count)
     return folder.outcome()
 
 
 class _Runner:
     def __init__(self, folder: ExperimentFolder, problems: dict[str, Problem], progress: bool) -> None:
         self.folder, self.problems, self.progress = folder, problems, progress
+        self.done = self.total = 0
 
     def run_shard(self, index: int, count: int) -> None:
         pairings = self.folder.plan.pairings
-        trials = [(pairing, number) for pairing in pairings for number in range(len(pairing.points))]
-        runs = [(pairing, number) for pairing in pairings for number in range(len(pairing.seeds))]
-        trials, runs = trials[index::count], runs[index::count]
-        titles = (f"[{place}/{len(trials) + len(runs)}]" for place in range(1, len(trials) + len(runs) + 1))
-        for (pairing, number), title in zip(trials, titles, strict=False):
-            self._run(pairing, pairing.trials()[number], title, f"trial {number + 1}")
-        for (pairing, number), title in zip(runs, titles, strict=False):
-            if settings := self.folder.runs(pairing):
-                self._run(pairing, settings[number], title, f"seed {pairing.seeds[number]}", memory=number == 0)
+        for pairing in pairings:  # Results on other data are refused now, not hours into the work.
+            for settings in pairing.trials() + self.folder.runs(pairing):
+                self._stored(settings)
+        self.folder.create()
 
-    def _run(self, pairing: Pairing, settings: Settings, count: str, which: str, memory: bool = False) -> None:
+        trials = [(pairing, *trial) for pairing in pairings for trial in enumerate(pairing.trials(), 1)][index::count]
+        runs = [(pairing, seed) for pairing in pairings for seed in pairing.seeds][index::count]
+        self.total = len(trials) + len(runs)
+        with self.folder.tuning():
+            for pairing, number, settings in trials:
+                self._run(pairing, settings, f"trial {number}")
+        seeds = [(pairing, {seed for owner, seed in runs if owner is pairing}) for pairing in pairings]
+        if undecided := [(pairing, own) for pairing, own in seeds if own and not self._run_seeds(pairing, own)]:
+            if self.folder.others_are_tuning():
+                self._say("Waiting for the trials of the other processes in this folder.")
+                self.folder.wait_for_tuning()
+            for pairing, own in undecided:
+                self._run_seeds(pairing, own)
+
+    def _run_seeds(self, pairing: Pairing, seeds: set[int]) -> bool:
+        """Run these seeds if the search has a winner, and say whether it has."""
+        runs = self.folder.runs(pairing)
+        measured = any(map(self.folder.memory, runs))
+        for settings in (settings for settings in runs if settings.seed in seeds):
+            result = self._run(pairing, settings, f"seed {settings.seed}")
+            if result and not (result.divergence or measured):
+                self._measure_memory(pairing, settings)
+                measured = True
+        return bool(runs)
+
+    def _run(self, pairing: Pairing, settings: Settings, which: str) -> Result | None:
+        self.done += 1
+        if (result := self._stored(settings)) and not result.raised:
+            return result
+        title = f"[{self.done}/{self.total}] {pairing.problem}, {pairing.method}, {which}"
         problem, path = self.problems[settings.problem], self.folder.path_of(settings)
-        title = f"{count} {pairing.problem}, {pairing.method}, {which}"
-        result = RunFolder(path, with_defaults(settings, problem), problem.fingerprint).load_result()
         with suppress(BusyError):  # Another process has it, which is how several share one folder.
-            if result is None:
-                result = run(problem, settings, path, progress=self.progress, trial=title)
-                ending = f"diverged {result.divergence}" if result.divergence else describe(result.metrics[-1])
-                if self.progress:
-                    print(f"{title}: {ending}", file=sys.stderr, flush=True)
-            if memory and not result.divergence and self.folder.memory(settings) is None:
-                self.folder.save_memory(settings, training_memory(problem, with_defaults(settings, problem)))
+            result = run(problem, settings, path, progress=self.progress, trial=title)
+            ending = f"diverged {result.divergence}" if result.divergence else describe(result.metrics[-1])
+            self._say(f"{title}: {ending}")
+        return result
+
+    def _stored(self, settings: Settings) -> Result | None:
+        problem = self.problems[settings.problem]
+        folder = RunFolder(self.folder.path_of(settings), with_defaults(settings, problem), problem.fingerprint)
+        return folder.load_result()
+
+    def _measure_memory(self, pairing: Pairing, settings: Settings) -> None:
+        problem = self.problems[settings.problem]
+        try:
+            memory = training_memory(problem, with_defaults(settings, problem))
+        except Exception as error:  # Not every optimizer bears being watched, and its losses still count.
+            self._say(f"{pairing.problem}, {pairing.method}: its memory could not be measured ({error!r}).")
+        else:
+            self.folder.save_memory(settings, memory)
+
+    def _say(self, line: str) -> None:
+        if self.progress:
+            print(line, file=sys.stderr, flush=True)
 
 
-def _checked_problems(plan: Plan, places: list[Node], data_dir: str | Path | None) -> dict[str, Problem]:
+def _checked_problems(plan: Plan, places: list[Places], data_dir: str | Path | None) -> dict[str, Problem]:
     """Load each problem and build each optimizer on its model, so that no refusal comes hours into the work."""
-    names = dict.fromkeys(pairing.settings.problem for pairing in plan.pairings)
-    problems = {name: load_problem(name, data_dir) for name in names}
-    with torch.random.fork_rng([]):
-        models = {name: problem.model() for name, problem in problems.items()}
-    for pairing, place in zip(plan.pairings, places, strict=True):
-        problem, model = problems[pairing.settings.problem], models[pairing.settings.problem]
-        for settings in pairing.trials() or [pairing.settings]:
-            with place.blamed(f"On {pairing.problem}, "):
-                check_fit(problem, settings)
-                Method(with_defaults(settings, problem)).build(model)
+    problems: dict[str, Problem] = {}
+    for pairing, given in zip(plan.pairings, places, strict=True):
+        if (name := pairing.settings.problem) not in problems:
+            with given.entries["problem"].blamed():
+                problems[name] = load_problem(name, data_dir)
+        problem = problems[name]
+        with own_random_numbers(Settings()):
+            model = problem.model()
+            for settings in pairing.trials() + pairing.runs(pairing.points[0] if pairing.points else {})[:1]:
+                try:
+                    check_fit(problem, settings)
+                    Method(with_defaults(settings, problem)).build(model)
+                except InputError as error:
+                    raise given.of(str(error)).error(f"{str(error).rstrip('.')} (on {pairing.problem}).") from error
     return problems
 
 
@@ -111,8 +152,8 @@ def _read_shard(shard: str) -> tuple[int, int]:
 
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
-    """An experiment may name modules that lie beside it."""
-    sys.path.append(entry := str(folder.resolve()))
+    """Like a script, an experiment finds the modules that lie beside it first."""
+    sys.path.insert(0, entry := str(folder.resolve()))
     try:
         yield
     finally:

@@ -10,6 +10,7 @@ from typing import Any
 from scipy.stats import qmc
 
 from kfac_analysis.experiments.document import Node
+from kfac_analysis.experiments.options import checked_value, keyword_entries
 from kfac_analysis.training.methods import builder_of
 from kfac_analysis.training.settings import Settings
 
@@ -21,16 +22,16 @@ DEFAULT_REACH = {"lr": (1 / 30, 30.0), "damping": (1 / 30, 3.0)}
 _OPTION = "options."
 
 
-def read_space(node: Node) -> Space:
+def read_space(node: Node, method: str) -> Space:
     entries = node.entries([*SEARCHABLE, "options"])
-    options = entries.pop("options").items() if "options" in entries else {}
+    options = keyword_entries(entries.pop("options").items(), builder_of(method)) if "options" in entries else {}
     entries |= {_OPTION + name: entry for name, entry in options.items()}
     return {name: _read_dimension(name, entry) for name, entry in entries.items()}
 
 
 def _read_dimension(name: str, node: Node) -> Any:
     if isinstance(node.value, Mapping):
-        choices = node.entries(["choices"]).get("choices", node).value
+        choices = checked_value(node.entries(["choices"]).get("choices", node))
         if not (isinstance(choices, list) and choices):
             raise node.error("Expected { choices = [...] } with at least one choice.")
         values = [choice.lower() if name == "schedule" and isinstance(choice, str) else choice for choice in choices]

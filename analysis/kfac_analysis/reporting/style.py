@@ -1,10 +1,12 @@
 """The look of the figures: sized for a page's width, in colours that colour-blind readers can tell apart."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from itertools import cycle
 from typing import Any
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -13,6 +15,7 @@ from matplotlib.ticker import FuncFormatter
 PAGE_WIDTH = 7.0
 GREY = "#555555"
 _LISTED = "listed"
+_LEGEND_LETTERS, _HANDLE_LETTERS = 118, 9  # the widths of the page, and of a line and its gaps
 _COLOURS = (
     "#0072B2",
     "#D55E00",
@@ -81,7 +84,8 @@ def logarithmic(panel: Axes, side: str, linear_below: float | None = None) -> No
 
     def minor_label(value: float, position: int | None) -> str:
         low, high = axis.get_view_interval()
-        wanted = high < 3 * low or (high < 30 * low and f"{value:.0e}"[0] in "25")
+        digits = "25" if high < 30 * low else "3" if high < 100 * low else ""
+        wanted = high < 3 * low or f"{value:.0e}"[0] in digits
         return power_of_ten(value) if wanted else ""
 
     axis.set_major_formatter(FuncFormatter(power_of_ten))
@@ -89,10 +93,20 @@ def logarithmic(panel: Axes, side: str, linear_below: float | None = None) -> No
     panel.grid(axis="x" if side == "x" else "y")
 
 
-def legend_below(figure: Figure, source: Sequence[Axes]) -> None:
+def legend_below(figure: Figure, source: Sequence[Axes], first: Iterable[str] = ()) -> None:
+    """List the lines that `draw` made, beginning with the names in `first`, in as many columns as fit the page."""
     # Gathered by hand, because Matplotlib leaves out a label that starts with an underscore.
     lines = {str(line.get_label()): line for panel in source for line in panel.lines if line.get_gid() == _LISTED}
-    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=min(len(lines), 5) or 1)
+    names = [name for name in dict.fromkeys([*first, *lines]) if name in lines]
+    fitting = (count for count in range(5, 1, -1) if _legend_width(names, count) <= _LEGEND_LETTERS)
+    rows = math.ceil(len(names) / next(fitting, 1)) or 1
+    columns = math.ceil(len(names) / rows) or 1  # no more than those rows need, so that they are equally full
+    figure.legend([lines[name] for name in names], names, loc="outside lower center", ncols=columns)
+
+
+def _legend_width(names: list[str], columns: int) -> int:
+    parts = np.array_split([len(name) for name in names], columns)
+    return sum(int(part.max()) + _HANDLE_LETTERS for part in parts if part.size)
 
 
 def draw(panel: Axes, x: Any, y: Any, name: str, **style: Any) -> None:

@@ -1,5 +1,6 @@
 """First-order baselines from `torch.optim`, registered beside the library's methods."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,3 +40,11 @@ def rmsprop(
 ) -> torch.optim.Optimizer:
     """torch.optim.RMSprop; damping is its epsilon"""
     return torch.optim.RMSprop(model.parameters(), lr, eps=damping, **options)
+
+
+# Where each one's `**options` go.
+PASSED_TO: dict[Callable[..., Any], Callable[..., Any]] = {
+    sgd: torch.optim.SGD,
+    adam: torch.optim.Adam,
+    rmsprop: torch.optim.RMSprop,
+}

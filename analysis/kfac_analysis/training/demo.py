@@ -13,6 +13,7 @@ from kfac_analysis.training.plots import plot_losses
 from kfac_analysis.training.result import Result
 from kfac_analysis.training.run import run
 from kfac_analysis.training.settings import DEFAULT_PROBLEM, DEMO_SECONDS, Settings
+from kfac_analysis.training.trainer import rehearse
 
 # Adam's rate is the best of a sweep on this problem and budget. The others run at their defaults.
 _RATES = {"kbfgs": None, "kfac": None, "adam": 5e-3}
@@ -30,6 +31,8 @@ def demo(seconds: float = DEMO_SECONDS, out: str | Path = "runs") -> list[Result
     console = Console(markup=False, highlight=False)
     console.print(f"Training {DEFAULT_PROBLEM} for {seconds:g} seconds with each method.")
     problem = PROBLEMS[DEFAULT_PROBLEM](None)
+    for settings in entrants:
+        rehearse(problem, settings)
     results = [run(problem, settings, folder / settings.method) for settings in entrants]
     plot = folder / "race.png"
     plot_losses(results, ["seconds", "epoch"], plot)

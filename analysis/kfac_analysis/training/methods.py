@@ -9,8 +9,7 @@ from torch.optim import Optimizer
 
 import kfac_family as kf
 from kfac_analysis.errors import InputError
-from kfac_analysis.training import baselines as baselines
-from kfac_analysis.training.naming import imported, is_import_path, spelt_for
+from kfac_analysis.training.naming import imported, is_import_path, keywords_of, spelt_for
 from kfac_analysis.training.settings import Settings
 from kfac_family import METHODS as METHODS
 
@@ -21,7 +20,10 @@ METHODS.register("second-order")(kf.SecondOrder)
 
 def builder_of(method: str) -> Callable[..., Optimizer]:
     """The registered method of this name, or what this import path leads to."""
-    return imported(method) if is_import_path(method) else METHODS[method]
+    builder = imported(method) if is_import_path(method) else METHODS[method]
+    if isclass(builder) and not issubclass(builder, Optimizer):
+        raise InputError(f"{method} is not a torch.optim.Optimizer.")
+    return builder
 
 
 class Method:
@@ -42,8 +44,9 @@ class Method:
     def build(self, model: nn.Module) -> Optimizer:
         name = self._settings.method
         try:
-            keywords = spelt_for(self._builder, self._settings.method_keywords())
-            optimizer = self._build_foreign(model, keywords) if self._foreign else self._builder(model, **keywords)
+            takes_model = not self._foreign or list(signature(self._builder).parameters)[:1] == ["model"]
+            keywords = spelt_for(self._builder, self._keywords())
+            optimizer = self._builder(model if takes_model else model.parameters(), **keywords)
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"{name} refuses these settings: {error}") from error
         if not isinstance(optimizer, Optimizer):
@@ -54,11 +57,16 @@ class Method:
             raise InputError(f"{name} measures no curvature, so it takes no curvature_share.")
         return optimizer
 
-    def _build_foreign(self, model: nn.Module, keywords: dict[str, Any]) -> Optimizer:
-        accepted = list(signature(self._builder).parameters)
-        keywords = {name: value for name, value in keywords.items() if name not in ("seed", "weight_decay")}
-        if "weight_decay" in accepted:
+    def _keywords(self) -> dict[str, Any]:
+        keywords, (accepted, takes_others) = self._settings.method_keywords(), keywords_of(self._builder)
+        if self._foreign:
+            del keywords["seed"]
             keywords["weight_decay"] = 0.0
-        if "damping" in keywords and "damping" not in accepted:
-            keywords["eps"] = keywords.pop("damping")
-        return self._builder(model if accepted[:1] == ["model"] else model.parameters(), **keywords)
+            if "damping" in keywords and "damping" not in accepted and ("eps" in accepted or takes_others):
+                keywords["eps"] = keywords.pop("damping")
+        if self._foreign or not takes_others:  # Every run has these two, whether the user gave them or not.
+            if "seed" not in accepted:
+                keywords.pop("seed", None)
+            if "weight_decay" not in accepted and not keywords.get("weight_decay"):
+                keywords.pop("weight_decay", None)
+        return keywords

@@ -1,13 +1,18 @@
 """Objects that settings name as text: import paths, and tables that describe a part."""
 
+import importlib
 import pkgutil
+import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from difflib import get_close_matches
 from inspect import signature
-from typing import Any
+from typing import Any, Unpack, get_args, get_origin
 
 import kfac_family as kf
 from kfac_analysis.errors import InputError
+from kfac_analysis.training.baselines import PASSED_TO
 from kfac_layers.registry import UnknownNameError, canonical
 
 PART = "part"
@@ -26,13 +31,24 @@ def imported(path: str) -> Callable[..., Any]:
     """The class or function at `module:name` or `module.name`. Modules in the working folder are found too."""
     if "" not in sys.path:
         sys.path.append("")
+    importlib.invalidate_caches()  # The module may have been written a moment ago.
     try:
         found: Callable[..., Any] = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"Cannot import {path!r}: {error}.") from error
+        raise InputError(f"Cannot import {path!r}: {error}.{_nearest_in_module(path)}") from error
     if not callable(found):
-        raise InputError(f"{path!r} is a {type(found).__name__}, not a class or a function.")
+        raise InputError(f"{path!r} is a {type(found).__name__}, not a class or a function.{_nearest_in_module(path)}")
     return found
+
+
+def _nearest_in_module(path: str) -> str:
+    name = re.split("[.:]", path)[-1]
+    lead = path.removesuffix(name)
+    with suppress(ImportError, AttributeError, ValueError, TypeError, IndexError):
+        members = vars(pkgutil.resolve_name(lead[:-1]))
+        known = {title.lower(): title for title, member in members.items() if callable(member)}
+        return f" Did you mean {lead + known[get_close_matches(name.lower(), known)[0]]!r}?"
+    return ""
 
 
 def part_builder(name: str) -> Callable[..., Any]:
@@ -53,20 +69,39 @@ def part_builder(name: str) -> Callable[..., Any]:
     return spellings[spelling]
 
 
+def keywords_of(builder: Callable[..., Any]) -> tuple[list[str], bool]:
+    """The keywords that the builder is known to take, and whether it may take others."""
+    names, takes_others = [], False
+    for name, spec in signature(builder).parameters.items():
+        if spec.kind != spec.VAR_KEYWORD:
+            names.append(name)
+        elif get_origin(spec.annotation) is Unpack:
+            names += get_args(spec.annotation)[0].__annotations__
+        elif builder in PASSED_TO:
+            names += keywords_of(PASSED_TO[builder])[0]
+        else:
+            takes_others = True
+    return [name for name in dict.fromkeys(names) if name != "model"], takes_others
+
+
+def spelling_for(builder: Callable[..., Any], name: str) -> str:
+    """A keyword in the builder's own letter case."""
+    names, takes_others = keywords_of(builder)
+    spellings = {canonical(known): known for known in names}
+    if not takes_others and canonical(name) not in spellings:
+        raise UnknownNameError("setting", name, names)
+    return name if name in names else spellings.get(canonical(name), name)
+
+
 def spelt_for(builder: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
     """The keywords in the builder's own letter case, with each table that has the key `part` built."""
-    parameters = signature(builder).parameters
-    names = {canonical(name): name for name in parameters}
-    # The library's keywords and choices are all in lower case. Another package's may not be.
+    # The library's choices are all in lower case. Another package's may not be.
     own = getattr(builder, "func", builder).__module__.startswith("kfac_family.")
-    if own and all(spec.kind != spec.VAR_KEYWORD for spec in parameters.values()):
-        for name in keywords:
-            if canonical(name) not in names:
-                raise UnknownNameError("setting", name, parameters.keys() - {"model"})
     spelt = {}
     for name, value in keywords.items():
-        known = name if name in parameters else names.get(canonical(name), name.lower() if own else name)
-        spelt[known] = canonical(value) if own and isinstance(value, str) else _built(value)
+        if isinstance(value, str) and canonical(value) == "none" and own:  # TOML has no None
+            value = None
+        spelt[spelling_for(builder, name)] = canonical(value) if own and isinstance(value, str) else _built(value)
     return spelt
 
 

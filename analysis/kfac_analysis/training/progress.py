@@ -22,7 +22,7 @@ def progress_bar(title: str, visible: bool, passing: bool = False) -> Iterator[C
 
     A `passing` bar leaves nothing behind, on a terminal or in a log.
     """
-    console = Console(stderr=True, markup=False, highlight=False, quiet=not visible)
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=not visible)
     # A log file cannot redraw a bar, so it gets a line for each evaluation.
     drawn = visible and (console.is_terminal or console.is_jupyter)
     text = TextColumn("{task.description}", markup=False)

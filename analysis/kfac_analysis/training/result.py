@@ -7,6 +7,8 @@ from kfac_analysis.training.settings import Settings
 
 Row = dict[str, float]
 
+RAISED = "a step raised"
+
 
 @dataclass(frozen=True)
 class Result:
@@ -20,6 +22,11 @@ class Result:
     @property
     def label(self) -> str:
         return self.settings.method + (" (diverged)" if self.divergence else "")
+
+    @property
+    def raised(self) -> bool:
+        """Whether an exception ended it, whose cause may pass or be mended."""
+        return f"steps, {RAISED} " in (self.divergence or "")
 
     def column(self, name: str) -> list[float]:
         return [row[name] for row in self.metrics]

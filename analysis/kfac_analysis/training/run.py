@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import replace
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -15,13 +16,15 @@ from kfac_analysis.training.folder import RunFolder, folder_name
 from kfac_analysis.training.methods import builder_of
 from kfac_analysis.training.naming import imported, is_import_path, normalised
 from kfac_analysis.training.progress import progress_bar
-from kfac_analysis.training.result import Result
+from kfac_analysis.training.result import RAISED, Result
 from kfac_analysis.training.settings import BUDGETS, DEFAULT_EPOCHS, DEFAULT_METHOD, DEFAULT_PROBLEM, Settings
-from kfac_analysis.training.trainer import DivergenceError, Trainer, own_random_numbers
+from kfac_analysis.training.trainer import DivergenceError, Trainer, own_random_numbers, rehearse
 
 # Between checkpoints pass at least this many seconds, and this many times what the last one took.
 CHECKPOINT_SECONDS = 2.0
 CHECKPOINT_COST_RATIO = 50.0
+
+_DIVERGENCES = (DivergenceError, kf.NumericalFailure, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
 
 
 def train(
@@ -59,7 +62,8 @@ def run(
 ) -> Result:
     """Like `train`, for a problem that is loaded already and may serve many runs.
 
-    A run with the title of a `trial` is one of many, so it leaves neither plots nor weights behind.
+    A run with the title of a `trial` is one of many. It is rehearsed, leaves neither plots nor weights behind, and
+    records an exception in a step as a divergence, which the next call tries again.
     """
     settings = with_defaults(settings, problem)
     folder = RunFolder(out or Path("runs", folder_name(settings)), settings, problem.fingerprint, bool(trial))
@@ -67,9 +71,20 @@ def run(
         # First, so that bad settings leave no folder behind. A trial's were checked, and it may well be taken.
         trainer = None if trial else Trainer(problem, settings)
         with folder.claimed():
-            return folder.load_result() or _train_to_the_end(
-                trainer or Trainer(problem, settings), folder, progress, trial
-            )
+            if (result := folder.load_result()) and not result.raised:
+                return result
+            if trial:
+                rehearse(problem, settings)
+            return _train_to_the_end(trainer or Trainer(problem, settings), folder, progress, trial)
+
+
+def _step(trainer: Trainer, one_of_many: bool) -> None:
+    try:
+        trainer.step()
+    except Exception as error:
+        if not one_of_many or isinstance(error, _DIVERGENCES):
+            raise
+        raise DivergenceError(f"{RAISED} {shorten(f'{type(error).__name__}: {error}', 300)}") from error
 
 
 def _evaluation_due(trainer: Trainer, done: int) -> bool:
@@ -81,13 +96,13 @@ def _evaluation_due(trainer: Trainer, done: int) -> bool:
 
 def _train_to_the_end(trainer: Trainer, folder: RunFolder, progress: bool, trial: str) -> Result:
     settings = trainer.settings
-    metrics = folder.restore(trainer.load_state_dict) or [trainer.measure()]
-    checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
+    metrics = (folder.restore(trainer.load_state_dict) if trainer.resumable else []) or [trainer.measure()]
+    checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS if trainer.resumable else math.inf
     try:
         with progress_bar(trial or settings.method, progress, passing=bool(trial)) as show:
             show(trainer.spent, metrics[-1])
             while trainer.spent < 1:
-                trainer.step()
+                _step(trainer, one_of_many=bool(trial))
                 if _evaluation_due(trainer, len(metrics)):
                     metrics.append(trainer.measure())
                     folder.save_metrics(metrics)
@@ -102,7 +117,7 @@ def _train_to_the_end(trainer: Trainer, folder: RunFolder, progress: bool, trial
         first, last = metrics[0]["train_loss"], metrics[-1]["train_loss"]
         if last - first > abs(first):
             raise DivergenceError(f"the training loss rose from {first:.5g} to {last:.5g}")
-    except (DivergenceError, kf.NumericalFailure, torch.linalg.LinAlgError) as error:
+    except _DIVERGENCES as error:
         return folder.save_result(metrics, f"after {trainer.steps} steps, {error}")
     return folder.save_result(metrics, None)
 

@@ -101,5 +101,6 @@ class Settings:
 
     def rate_factor(self, steps: int, spent: float) -> float:
         """What the warm-up and the schedule leave of the learning rate, after so many steps."""
+        spent = min(spent, 1.0)
         left = {"constant": 1.0, "linear": 1 - spent, "cosine": (1 + math.cos(math.pi * spent)) / 2}[self.schedule]
         return left * min(1.0, (steps + 1) / (self.warmup or 1))

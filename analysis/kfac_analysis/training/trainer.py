@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -16,6 +17,9 @@ from kfac_analysis.problems import Examples, Problem
 from kfac_analysis.training.methods import Method
 from kfac_analysis.training.result import Row
 from kfac_analysis.training.settings import Settings
+
+# The first step builds the optimizer's state, and the second is the first to use it.
+OPENING_STEPS = 2
 
 
 class DivergenceError(ArithmeticError):
@@ -39,7 +43,7 @@ class Trainer:
         self.model = problem.model().to(self.device, dtype)
         self.method = Method(settings)
         self.optimizer = self.method.build(self.model)
-        self._rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._rates: list[Any] = [group.get("lr") for group in self.optimizer.param_groups]
         self.steps_per_epoch = 1 if self.method.curvature_share else len(self.train) // self.batch_size
 
         self.steps, self.seconds, self.cpu_seconds = 0, 0.0, 0.0
@@ -53,6 +57,11 @@ class Trainer:
     def spent(self) -> float:
         """The share of the budget that is used up."""
         return self.settings.spent(self.epochs, self.steps, self.seconds, self.cpu_seconds)
+
+    @property
+    def resumable(self) -> bool:
+        """Other optimizers may keep state outside `state_dict()`, or in objects that only unpickling restores."""
+        return isinstance(self.optimizer, kf.SecondOrder) or type(self.optimizer).__module__.startswith("torch.optim.")
 
     def step(self) -> None:
         with self._clock():
@@ -161,7 +170,7 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         return {
             "model": self.model.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": self.optimizer.state_dict() if self.resumable else None,
             "clocks": (self.steps, self.seconds, self.cpu_seconds),
             "random": torch.get_rng_state(),
             "cuda_random": torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None,
@@ -187,6 +196,19 @@ def own_random_numbers(settings: Settings) -> AbstractContextManager[None]:
     """Restores the global generators, which a `Trainer` seeds."""
     devices = range(torch.cuda.device_count()) if settings.device != "cpu" else []
     return cast(AbstractContextManager[None], torch.random.fork_rng(devices))
+
+
+def on_opening_batches(problem: Problem, settings: Settings) -> Settings:
+    """The same run on no more data than its opening steps read."""
+    return replace(settings, examples=OPENING_STEPS * (settings.batch_size or problem.batch_size))
+
+
+def rehearse(problem: Problem, settings: Settings) -> None:
+    """Pay off the clock for lazy imports, compilation and kernels' first calls, which only a first run would meet."""
+    with own_random_numbers(settings), suppress(Exception):  # The real run reports whatever goes wrong.
+        trainer = Trainer(problem, on_opening_batches(problem, settings))
+        for _ in range(OPENING_STEPS):
+            trainer.step()
 
 
 def check_fit(problem: Problem, settings: Settings) -> None:
