@@ -73,8 +73,7 @@ def test_a_run_equals_a_loop_written_by_hand(method, optimizer, keywords):
     assert result.metrics[-1]["held_out_loss"] == pytest.approx(held_out.item(), rel=1e-10)
 
 
-# "second-order" is no method until it is given parts.
-@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"second-order"}))
+@pytest.mark.parametrize("method", sorted(METHODS))
 def test_an_interrupted_run_ends_like_an_unbroken_one(monkeypatch, method):
     problem = small_problem()
     settings = Settings("small", method, steps=12)

@@ -12,14 +12,19 @@ from kfac_analysis.errors import InputError
 from kfac_analysis.training.naming import imported, is_import_path, keywords_of, spelt_for
 from kfac_analysis.training.settings import Settings
 from kfac_family import METHODS as METHODS
+from kfac_layers.registry import UnknownNameError, canonical
 
 NEWTON_SHARE = 0.05
-
-METHODS.register("second-order")(kf.SecondOrder)
+# Not in the registry, where every entry can be built from a model alone.
+COMPOSED = "second-order"
 
 
 def builder_of(method: str) -> Callable[..., Optimizer]:
     """The registered method of this name, or what this import path leads to."""
+    if canonical(method) == COMPOSED:
+        return kf.SecondOrder
+    if not (is_import_path(method) or method in METHODS):
+        raise UnknownNameError("method", method, [*METHODS, COMPOSED])
     builder = imported(method) if is_import_path(method) else METHODS[method]
     if isclass(builder) and not issubclass(builder, Optimizer):
         raise InputError(f"{method} is not a torch.optim.Optimizer.")
