@@ -1,6 +1,7 @@
 """The scale of a loss, which makes the default steps independent of it."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch import Tensor
 from kfac_family.evaluation import Evaluation
 from kfac_layers.descent import Descent, descent_along_gradient
 from kfac_layers.terms import precise
+
+_REMAINDERS: WeakKeyDictionary[Evaluation, Descent | None] = WeakKeyDictionary()
 
 
 def headroom(evaluation: Evaluation) -> Tensor:
@@ -33,6 +36,12 @@ def _known_headroom(evaluation: Evaluation) -> Tensor:
 
 
 def _remainder(evaluation: Evaluation) -> Descent | None:
+    if evaluation not in _REMAINDERS:  # it costs passes over the graph, and K-BFGS asks twice
+        _REMAINDERS[evaluation] = _measure_remainder(evaluation)
+    return _REMAINDERS[evaluation]
+
+
+def _measure_remainder(evaluation: Evaluation) -> Descent | None:
     """The part of the loss that reaches the layers by no recognised term, at the last layers on its way."""
     terms = evaluation.weighted_terms
     stops, edges = {term.edge.node for term, _ in terms}, {use.edge.node: use.edge for use in evaluation.uses}

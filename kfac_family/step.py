@@ -115,6 +115,14 @@ class Step:
                 form = form + _l2(group) * flat @ flat.T
         return form
 
+    def objective(self) -> float:
+        """The loss and its L2 term, where the step began."""
+        total = float(self.loss)
+        for group, part in self.by_group(self.origin):
+            if _l2(group):
+                total += _l2(group) / 2 * float(vectors.magnitude([self._working(each) for each in part.values()]))
+        return total
+
     def change(self, update: Vector) -> float:
         """By how much the objective on this batch would change with an update. The answer is remembered."""
         for tried, known in self._changes:

@@ -11,6 +11,8 @@ from kfac_family.damping.pairs import SecantPair
 
 
 class PairFactor(Factor):
+    """A side that learns from secant pairs. Its state and the pairs have a first axis of groups."""
+
     def initial(self, column: Tensor) -> Tensor:
         """The state that stands for the identity, for pairs shaped like `column`."""
         return torch.diag_embed(torch.ones_like(column[..., 0]))

@@ -24,6 +24,8 @@ class Factor(Part, ABC):
 
 
 class MomentFactor(Factor):
+    """A side that inverts a damped second moment. Every tensor has a first axis of groups."""
+
     power = 1.0
 
     def measure(self, rows: Rows) -> Tensor:
@@ -53,7 +55,7 @@ class Cholesky(MomentFactor):
             return torch.cholesky_inverse(root).mT  # it comes in column-major order, and is symmetric
         # On an accelerator that function makes the host wait, once for each factor.
         identity = torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
-        half = torch.linalg.solve_triangular(root, identity, upper=False)
+        half: Tensor = torch.linalg.solve_triangular(root, identity, upper=False)
         return half.mT @ half
 
 

@@ -25,7 +25,7 @@ from kfac_family.step import Step
 from kfac_family.subject import Subject
 from kfac_family.tally import Sums, Tally
 from kfac_family.vectors import Vector
-from kfac_layers import Layout
+from kfac_layers import Layout, Sample
 
 HEADROOM = "headroom"
 HEADROOM_DECAY = 0.5
@@ -178,6 +178,7 @@ class Preconditioner(Part):
                 targets.setdefault(block.owner, Targets([], [])).layers.append((block, sample))
             elif block.layout.kind == WHOLE and estimator.source.records and name in self.blocks.trainable:
                 targets.setdefault(block.owner, Targets([], [])).wholes.append((block, self.blocks.parameters[name]))
+        Sample.share_inputs(sample for each in targets.values() for _, sample in each.layers)
         return targets
 
     def _absorb(self, block: Block, statistics: Statistics, gradient: Callable[[], Tensor]) -> bool:

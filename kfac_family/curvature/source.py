@@ -25,6 +25,8 @@ class Targets(NamedTuple):
 
 
 class Source(Part):
+    """What an estimator observes of each batch."""
+
     provides: ClassVar[str]  # matched against what a rule `reads`
     records: ClassVar[bool] = True  # whether it needs the layers' rows
 

@@ -28,6 +28,8 @@ def powell_weight(along: Tensor, reference: Tensor, floor: Tensor | float) -> Te
 
 
 class Repair(Part, ABC):
+    """Changes a secant pair before a factor learns from it."""
+
     damping_limit = inf  # a fixed lambda must stay under it
 
     @abstractmethod

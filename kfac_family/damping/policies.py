@@ -7,6 +7,7 @@ from kfac_family import settings, vectors
 from kfac_family.part import Need, Part
 from kfac_family.registries import DAMPING
 from kfac_family.step import Step
+from kfac_family.vectors import Vector
 
 
 class Policy(Part):
@@ -53,6 +54,10 @@ class LevenbergMarquardt(Policy):
 
     With `accelerate`, the factor is squared at each repeat, up to its eighth power. Under CG, a drop instead goes
     straight to where lambda has a small part in the step, and no further.
+
+    A step can fit its own batch and harm all others. With `validate`, the next batch judges it too, if that is
+    another one, at the cost of one evaluation. Lambda rises if the step did harm there, and the step is taken back
+    if the harm exceeds its gain.
     """
 
     needs = Need.REPLAY | Need.CURVATURE
@@ -60,6 +65,7 @@ class LevenbergMarquardt(Policy):
     # Truncated CG earns a good rho at any lambda, which would fall without end and spoil the preconditioner.
     LEAST_SHARE = 0.3
     LARGEST_DROP = 1e-3
+    TRUSTED, HELPFUL, SAME_BATCH = 0.5, 0.1, 1e-3  # as shares of the last step's gain
 
     def __init__(
         self,
@@ -73,6 +79,7 @@ class LevenbergMarquardt(Policy):
         every: int = 1,
         accelerate: bool = True,
         reject: bool = True,
+        validate: bool = False,
     ) -> None:
         super().__init__(value, relative)
         self.drop = settings.number("drop", drop, 0, 1, ends="()")
@@ -80,8 +87,12 @@ class LevenbergMarquardt(Policy):
         self.upper = settings.positive("upper", upper)
         self.lower = settings.number("lower", lower, 0, self.upper, ends="[]")
         self.every = settings.count("every", every)
-        self.accelerate, self.reject = accelerate, reject
+        self.accelerate, self.reject, self.validate = accelerate, reject, validate
+        if validate and self.every > 1:
+            raise ValueError("validate=True judges every step, so it needs every=1.")
         self.streak = 0  # how many boosts in a row, or minus how many drops
+        self.last: Vector = {}  # the update that awaits the next batch's verdict
+        self.last_change = self.last_objective = 0.0  # that it brought on its own batch
 
     def needs_at(self, index: int) -> Need:
         return self.needs if self.streak or index % self.every == 0 else Need.NOTHING
@@ -103,9 +114,26 @@ class LevenbergMarquardt(Policy):
                 step.update = None
         step.diagnostics["rho"] = rho
         move = -1 if rho > self.upper else 0 if rho >= self.lower else 1
+        if self.validate and (carried := self._carried_over(step)) < self.TRUSTED:
+            # One batch's verdict is noisy, so it moves lambda by one plain factor.
+            move, share, self.streak = 1 if carried < 0 else max(move, -int(carried > self.HELPFUL)), None, 0
         self.streak = self.streak + move if self.streak * move > 0 else move
         if move:
             self.value = min(max(self.value * self._factor(share), self.LIMITS[0]), self.LIMITS[1])
+
+    def _carried_over(self, step: Step) -> float:
+        """The share of the last update's gain that this batch confirms. Below -1, this step takes it back."""
+        objective, carried = step.objective(), 1.0
+        if self.last and abs(objective - self.last_objective) > self.SAME_BATCH * -self.last_change:
+            back = vectors.scaled(vectors.recalled(self.last, step.gradient), -1.0)
+            carried = step.change(back) / -self.last_change
+            if carried < -1:
+                step.update, self.last = back, {}
+                return carried
+        self.last_change = 0.0 if step.update is None else step.change(step.update)
+        self.last = step.update if step.update is not None and self.last_change < 0 else {}
+        self.last_objective = objective + self.last_change
+        return carried
 
     def _factor(self, share: float | None) -> float:
         """`share` is lambda |d|^2 / d'Gd, where that tells lambda's part in the step d."""

@@ -31,6 +31,8 @@ class Sizes(NamedTuple):
 
 
 class Split(Part, ABC):
+    """Divides lambda between the two sides of a block."""
+
     @abstractmethod
     def divide(self, damping: Damping, sizes: Sizes) -> tuple[Tensor, Tensor]:
         """The damping of the input side and of the output side."""

@@ -58,7 +58,7 @@ class NewtonCG(SecondOrder):
         if estimator is not None and not isinstance(estimator, Mapping):
             settings.instance("preconditioner", estimator, Estimator)
         if damping is None:
-            damping = LevenbergMarquardt(1.0) if estimator is None else LevenbergMarquardt(10.0, relative=True)
+            damping = LevenbergMarquardt(1.0 if estimator is None else 10.0, estimator is not None, validate=True)
         solver = ConjugateGradient(tolerance, max_iterations, warm_start=0.95, progress=0.1, window=2, backtrack=True)
         super().__init__(
             model, estimator, lr=lr, damping=damping, solver=solver, steps=_steps(momentum, line_search), **common

@@ -25,7 +25,7 @@ def _shrinking(bound: Tensor | float, squared_length: Tensor) -> Tensor:
 
 @STEP_RULES.register("norm-constraint")
 class NormConstraint(StepRule):
-    """Scale the update by min(1, sqrt(bound / sum(lr^2 <P, M>))), which bounds its length in the curvature's norm."""
+    """Scale the update by `min(1, sqrt(bound / sum(lr^2 <P, M>)))`, which bounds its length in the curvature's norm."""
 
     def __init__(self, bound: float = 1e-3) -> None:
         self.bound = settings.positive("norm_constraint", bound)
@@ -44,7 +44,7 @@ class TrustRegion(StepRule):
     The learning rate acts afterwards, so that a schedule always takes effect.
 
     Args:
-        fraction: <P, M> is at most this fraction of how far the loss could still fall.
+        fraction: `<P, M>` is at most this fraction of how far the loss could still fall.
         patience: After this many steps the fraction falls as 1 / steps, since noise takes over. None keeps it.
         max_change: Each block of P is at most this fraction of the block's weights, or of their usual initial
             size. Curvature says nothing of larger moves, and is close to zero in a deep network that is new.

@@ -12,6 +12,8 @@ from kfac_family.vectors import Vector
 
 
 class StepRule(Part):
+    """Shapes the gradient before the solver, or the update after it."""
+
     excludes: ClassVar[dict[str, str]] = {}  # the rules that it cannot work with, by class name, and why
 
     def group_defaults(self) -> dict[str, Any]:

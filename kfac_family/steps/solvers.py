@@ -15,6 +15,8 @@ from kfac_family.vectors import Vector
 
 
 class Solver(Part, ABC):
+    """Turns the gradient into a direction."""
+
     @abstractmethod
     def solve(self, step: Step) -> Vector:
         """Return about (curvature + lambda I)^-1 times `step.signal`."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import isclose, prod
 from operator import mul
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -145,7 +145,8 @@ def _constant(node: Any) -> float | None:
     """The size of the fixed number by which the node multiplies or divides, if that is what it does."""
     for operand in _fixed_operands(node) if _name(node) in ("Mul", "Div") else ():
         if operand.ndim == 0:
-            return abs(float(operand.tolist()))  # `float` fails on a saved Python number under a dispatch mode
+            # `float` fails on a saved Python number under a dispatch mode.
+            return abs(float(cast(float, operand.tolist())))
     return None
 
 

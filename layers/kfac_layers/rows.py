@@ -1,6 +1,6 @@
 """The uses of one block as rows `a` and `g`, made a chunk at a time so that memory stays bounded."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, reduce
 from itertools import chain, pairwise, starmap
 from typing import TypeGuard
@@ -34,6 +34,7 @@ class Rows:
         self, chunks: Sequence[Chunk], make: Callable[[Sequence[Use], slice], Tensor], slabs: Slabs | None = None
     ) -> None:
         self._chunks, self._make, self._slabs = chunks, make, slabs
+        self.shared_gram: list[Tensor] | None = None  # where equal rows keep their Gram matrix, once it is made
 
     @cached_property
     def _only(self) -> Tensor:
@@ -51,7 +52,11 @@ class Rows:
 
     def gram(self) -> Tensor:
         """The sum of x x', as (groups, width, width)."""
-        return self.sum(gram)
+        if self.shared_gram is None:
+            return self.sum(gram)
+        if not self.shared_gram:
+            self.shared_gram.append(self.sum(gram))
+        return self.shared_gram[0].clone()
 
     def squares(self) -> Tensor:
         """The diagonal of `gram`, as (groups, width, 1)."""
@@ -124,6 +129,7 @@ class Sample:
     ) -> None:
         self.layout, self.uses, self.like, self.pooled = layout, uses, like, pooled
         self._live = {use: use.live for use in uses if use.live is not None}
+        self._shared_gram: list[Tensor] | None = None
         strands: dict[int, list[Use]] = {}
         for use in uses:
             strands.setdefault(use.examples, []).append(use)
@@ -171,7 +177,24 @@ class Sample:
             return rows
         if self.pooled:
             return Rows(self._chunks, self._average_inputs)
-        return Rows(self._chunks, self._read_inputs, self._input_slabs if self._oversized else None)
+        plain = Rows(self._chunks, self._read_inputs, self._input_slabs if self._oversized else None)
+        plain.shared_gram = None if self._live else self._shared_gram
+        return plain
+
+    @staticmethod
+    def share_inputs(samples: Iterable["Sample"]) -> None:
+        """Let dense layers that read the same memory in the same way, as query, key and value do, share one Gram."""
+        dense = [each for each in samples if each.layout.kind == "linear" and len(each.uses) == 1]
+        # All are held until the end, so that one address cannot stand for two of them.
+        reads = [_values(each.uses[0], slice(None)) for each in dense]
+        alike: dict[Hashable, list[Sample]] = {}
+        for sample, values in zip(dense, reads, strict=True):
+            columns = ((piece.width, _address(values.get(piece, 0.0))) for piece in sample.layout.pieces)
+            alike.setdefault((*columns, *(rows.indices(2**62) for _, rows in sample._chunks)), []).append(sample)
+        for group in alike.values():
+            place: list[Tensor] | None = [] if len(group) > 1 else None
+            for sample in group:
+                sample._shared_gram = place
 
     def outputs(self, gradients: Gradients) -> Rows:
         """The rows of a gradient with respect to the outputs. A use that it does not reach gives zeros."""
@@ -270,6 +293,10 @@ class Sample:
 
 def _values(use: Use, examples: slice) -> dict[Piece, Tensor | float]:
     return {piece: read(examples) if read else 1.0 for piece, read in use.readers.items()}
+
+
+def _address(values: Tensor | float) -> Hashable:
+    return (values.data_ptr(), values.shape, values.stride(), values.dtype) if isinstance(values, Tensor) else values
 
 
 def _fill(target: Tensor, values: Tensor | float) -> None:

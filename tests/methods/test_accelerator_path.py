@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import kfac_family as kf
 from kfac_family import vectors
 from kfac_family.curvature import stacks
+from kfac_layers import rows
 from oracles import error
 
 METHODS = [kf.KFAC, kf.KBFGS, kf.KBFGSL]
@@ -158,3 +159,19 @@ def test_each_tensor_gets_its_own_factor(device):
     factors = torch.tensor([2.0, 3.0, 5.0, 7.0], device=device)
     expected = {name: tensor * factor for (name, tensor), factor in zip(vector.items(), factors, strict=True)}
     torch.testing.assert_close(vectors.scaled_each(vector, factors), expected)
+
+
+@pytest.mark.parametrize("method", [kf.KFAC, kf.EKFAC, kf.KBFGS])
+def test_layers_that_read_one_input_share_its_second_moment(method, device, monkeypatch):
+    layers = nn.ModuleList(
+        [nn.Linear(5, 2), nn.Linear(5, 3), nn.Linear(5, 4), nn.Linear(5, 2, bias=False), nn.Linear(5, 2)]
+    )
+    x, y = torch.randn(9, 5, device=device), torch.randn(9, 13, device=device)
+    inputs, widths = [x, x, x, x, x + 1], []
+    monkeypatch.setattr(rows, "gram", lambda each: widths.append(each.shape[-1]) or each.mT @ each)
+    opt = method(layers.to(device))
+    opt.step(lambda: F.mse_loss(torch.cat([layer(a) for layer, a in zip(layers, inputs, strict=True)], dim=1), y))
+    assert widths.count(6) == 2
+    for block, layer, a in zip(opt.preconditioner.blocks, layers, inputs, strict=True):
+        a = a if layer.bias is None else F.pad(a, (0, 1), value=1.0)
+        torch.testing.assert_close(block.rule.moments["inputs"][0], a.T @ a / 9)

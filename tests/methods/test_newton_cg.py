@@ -145,3 +145,39 @@ def test_graphs_alive_do_not_grow_with_the_chunks(method):
     finally:
         gc.enable()
     assert 0 < peaks[1] <= peaks[0]
+
+
+def test_default_stays_near_the_least_squares_loss_on_batches_smaller_than_the_width(device):
+    x = torch.randn(4096, 24, device=device)
+    y = x @ torch.randn(24, 1, device=device) + torch.randn(4096, 1, device=device)
+    ones = F.pad(x, (0, 1), value=1.0)
+    least = F.mse_loss(ones @ torch.linalg.lstsq(ones, y).solution, y)
+    model = nn.Linear(24, 1).to(device)
+    opt, losses = kf.NewtonCG(model), []
+    for rows in torch.randint(4096, (80, 20)):
+        opt.step(lambda rows=rows: F.mse_loss(model(x[rows]), y[rows]))
+        losses.append(F.mse_loss(model(x), y).detach())
+    assert torch.stack(losses[40:]).mean() < 2 * least
+
+
+def test_a_step_that_harms_the_next_batch_more_than_it_gained_is_taken_back():
+    model, x = nn.Linear(3, 1).double(), torch.randn(16, 3).double()
+    start = deepcopy(model)
+    opt = kf.NewtonCG(model)
+    opt.step(lambda: F.mse_loss(model(x), start(x).detach() + 1))
+    before = opt.recipe.damping.value
+    opt.step(lambda: F.mse_loss(model(x), start(x).detach() - 3))
+    torch.testing.assert_close(model.state_dict(), start.state_dict())
+    assert opt.recipe.damping.value == 1.5 * before
+
+
+def test_validation_costs_and_changes_nothing_on_a_full_batch():
+    def run(validate):
+        torch.manual_seed(0)
+        model, x, calls = oracles.mlp(4, 6, 2), torch.randn(32, 4).double(), []
+        opt = kf.NewtonCG(model, damping=kf.LevenbergMarquardt(10.0, True, validate=validate), weight_decay=1e-2)
+        for _ in range(6):
+            opt.step(lambda: calls.append(1) or F.mse_loss(model(x), x[:, :2].sin()))
+        return model.state_dict(), len(calls)
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
