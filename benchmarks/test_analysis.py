@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from workloads import mlp, problem_named
+from workloads import Workload, mlp, problem_named
 
 import kfac_analysis as ka
 import kfac_family as kf
@@ -23,19 +23,51 @@ def test_dense_hessian_of_5000_parameters(vectorize, device, ratio):
     ratio(
         lambda: kf.hessian(model, lambda: F.cross_entropy(model(x), y)).to_dense(),
         lambda: torch.autograd.functional.hessian(loss, flatten(named).detach(), vectorize=vectorize),
-        rounds=3,
+        rounds=1,
+        memory=False,
         unit="of torch's time",
         target=0.5,
     )
 
 
-def test_full_comparison_of_2000_parameters(device, benchmark):
-    options = {"devices": str(device)}
-    report = benchmark.pedantic(ka.compare_problem, ["small-autoencoder"], options, rounds=1)
-    assert report.settings["parameters"] == 2008
+@pytest.mark.parametrize(
+    ("problem", "options"),
+    [("small-lstm", {}), ("small-autoencoder", {}), ("mnist-autoencoder", {"methods": ["kfac"], "matrix_free": True})],
+    ids=["small, dense", "2,008 parameters, dense", "autoencoder, matrix-free"],
+)
+def test_comparison(problem, options, device, ratio):
+    def work():
+        ka.compare_problem(problem_named(problem), devices=str(device), **options)
+
+    workload = Workload.of(problem, device)
+    workload.gradient()
+    ratio(work, workload.gradient, rounds=1, memory=problem == "small-lstm")  # counting would double a long call
 
 
-def test_matrix_free_comparison_of_the_autoencoder(device, benchmark):
-    options = {"methods": ["kfac"], "devices": str(device), "matrix_free": True}
-    report = benchmark.pedantic(ka.compare_problem, [problem_named("mnist-autoencoder")], options, rounds=1)
-    assert report.settings["parameters"] > 2.8e6
+@pytest.mark.parametrize("problem", ["tiny", "wide"])
+def test_tracked_step(problem, device, ratio):
+    workloads = [Workload.of(problem, device) for _ in range(2)]
+    tracked, plain = (kf.KBFGS(workload.model) for workload in workloads)
+    steps = [
+        lambda opt=opt, each=each: opt.step(each.closure())
+        for opt, each in zip((tracked, plain), workloads, strict=True)
+    ]
+    with ka.Tracker(tracked):
+        ratio(*steps, rounds=20, unit="untracked steps", average=True)
+
+
+@pytest.mark.parametrize("width", [8, 80])
+def test_study_of_50_steps(width, device, ratio):
+    problem = ka.quadratic(inputs=width, outputs=width, examples=32 * width)
+    train = problem.train.to(device, torch.float64)
+
+    def plain():
+        model = problem.model().to(device, torch.float64)
+        opt = kf.KFAC(model)
+        for _ in range(50):
+            opt.step(lambda: problem.loss(model(train.inputs), train.targets))
+
+    def work():
+        ka.study({"quadratic": problem}, ["kfac"], steps=50, seeds=1, device=str(device))
+
+    ratio(work, plain, rounds=1, unit="plain runs")

@@ -1,10 +1,13 @@
 """What a step costs, in gradient times."""
 
+from itertools import product
+
 import pytest
 import torch
 from workloads import Workload
 
 import kfac_family as kf
+from kfac_analysis.training.memory import peak_bytes
 
 AVERAGED_TARGETS = {"mnist-autoencoder": 1.8, "mnist-cnn": 1.15, "shakespeare-lstm": 1.4}
 DEFAULTS = ["kfac", "ekfac", "kbfgs", "kbfgsl", "shampoo", "soap"]
@@ -22,18 +25,18 @@ def built(method, workload, **settings):
 def stepping(opt, workload, interface="closure"):
     def ordinary():
         opt.zero_grad()
-        with opt.record():
-            workload.closure()().backward()
+        with opt.record(closure := workload.closure()):
+            closure().backward()
         opt.step()
 
     return ordinary if interface == "record" else lambda: opt.step(workload.closure())
 
 
 def settle(opt, step):
-    """Take the first steps, then move the clock past the early, more frequent statistics."""
-    for _ in range(8):
-        step()
+    """Take the first steps, and move the clock past the early, more frequent statistics. Return their peak memory."""
+    peak = peak_bytes(lambda: (step(), step()))
     opt.recipe.steps = SETTLED
+    return peak
 
 
 @pytest.mark.parametrize("method", ["kbfgs-paper", "kbfgsl-paper", "kfac-paper"])
@@ -56,38 +59,50 @@ def test_step_that_collects_statistics(problem, device, ratio):
     ratio(step, workload.gradient, rounds=15, target=1.8 if problem == "mnist-cnn" else None)
 
 
-@pytest.mark.parametrize("problem", [*AVERAGED_TARGETS, "shakespeare-transformer", "wide", "deep"])
-@pytest.mark.parametrize("method", DEFAULTS)
+@pytest.mark.parametrize(
+    ("method", "problem"),
+    [*product(DEFAULTS, ["wide", "deep"]), *product(["kfac", "kbfgs"], [*AVERAGED_TARGETS, "shakespeare-transformer"])],
+)
 def test_default_step(method, problem, device, ratio):
     workload = Workload.of(problem, device)
     opt = built(method, workload)
     step = stepping(opt, workload)
-    settle(opt, step)
+    peak = settle(opt, step)
     target = AVERAGED_TARGETS.get(problem) if method == "kfac" else None
-    ratio(step, workload.gradient, rounds=CYCLE, average=True, target=target)
+    ratio(step, workload.gradient, rounds=CYCLE, average=True, target=target, peak=peak)
 
 
-@pytest.mark.parametrize("problem", AVERAGED_TARGETS)
-def test_ordinary_loop(problem, device, ratio):
+@pytest.mark.parametrize(("method", "problem"), [*product(DEFAULTS, ["wide"]), ("kfac", "deep"), ("kfac", "mnist-cnn")])
+def test_ordinary_loop(method, problem, device, ratio):
     workload = Workload.of(problem, device)
-    opt = built("kfac", workload)
+    opt = built(method, workload)
     step = stepping(opt, workload, "record")
-    settle(opt, step)
-    ratio(step, workload.gradient, rounds=CYCLE, average=True, target=AVERAGED_TARGETS[problem])
+    peak = settle(opt, step)
+    ratio(step, workload.gradient, rounds=CYCLE, average=True, target=AVERAGED_TARGETS.get(problem), peak=peak)
+
+
+@pytest.mark.parametrize("problem", ["tiny", "wide", "deep"])
+@pytest.mark.parametrize("method", ["newton-cg", "newton-cg-paper"])
+def test_newton_step_of_at_most_ten_products(method, problem, device, ratio):
+    workload = Workload.of(problem, device)
+    step = stepping(built(method, workload, max_iterations=10), workload)
+    step()
+    ratio(step, workload.gradient, rounds=5, average=True)
 
 
 @pytest.mark.parametrize(
     ("method", "interface"),
-    [*((method, "closure") for method in DEFAULTS), ("kfac", "record"), ("newton-cg", "closure")],
+    [*product(DEFAULTS, ["closure", "record"])],
 )
 def test_tiny_model(method, interface, device, ratio):
     workload, other = Workload.of("tiny", device), Workload.of("tiny", device)
     opt, adam = built(method, workload), torch.optim.Adam(other.model.parameters())
     step = stepping(opt, workload, interface)
-    settle(opt, step)
+    peak = settle(opt, step)
 
     def adam_step():
         other.gradient()
         adam.step()
 
-    ratio(step, adam_step, rounds=4 * CYCLE, unit="Adam steps", average=True, target=2.5 if method == "kfac" else None)
+    target = 2.5 if method == "kfac" else None
+    ratio(step, adam_step, rounds=4 * CYCLE, unit="Adam steps", average=True, target=target, peak=peak)

@@ -56,7 +56,8 @@ SYNTHETIC = {
 @cache
 def problem_named(name):
     torch.manual_seed(0)
-    return PROBLEMS[name](None) if name in PROBLEMS and os.environ.get("KFAC_FAMILY_DATA") else SYNTHETIC[name]()
+    real = name not in SYNTHETIC or (name in PROBLEMS and os.environ.get("KFAC_FAMILY_DATA"))
+    return PROBLEMS[name](None) if real else SYNTHETIC[name]()
 
 
 @dataclass

@@ -111,3 +111,9 @@ def test_the_command_saves_png_pdf_markdown_and_csv():
     assert Path("out/report/sensitivity-lr.pdf").read_bytes().startswith(b"%PDF")
     assert "![sensitivity-lr](sensitivity-lr.png)" in Path("out/report/report.md").read_text()
     assert len(Path("out/report/trials.csv").read_text().splitlines()) == 1 + 3
+
+
+def test_a_method_as_the_target_stands_for_its_final_loss():
+    assert report_of_curves(target="RMSprop")["time-to-target"].column("target") == [7, 7, 7]
+    with pytest.raises(ka.InputError, match="Did you mean 'rmsprop'"):
+        report_of_curves(target="rmsprob")

@@ -134,3 +134,12 @@ def test_the_state_is_counted_wherever_it_is_kept(method, copies, counters):
     assert (memory["weights"], memory["state"]) == (weights, copies * weights + 2 * counters)
     # The weights, the state and the gradients, and the activations of one example.
     assert 0 <= memory["peak"] - (2 + copies) * weights < weights
+
+
+def test_a_run_stops_at_the_first_late_evaluation_that_meets_its_goal():
+    run(one_run("sgd", lr=0.01, steps=20, evaluate_every=1), "whole")
+    (whole,) = stored_runs("whole").values()
+    goal = whole.metrics[11]["train_loss"]
+    run(one_run("sgd", lr=0.01, steps=20, evaluate_from=7, evaluate_every=2, stop_at=goal))
+    (stopped,) = stored_runs("out").values()
+    assert stopped.metrics == [whole.metrics[step] for step in (0, 7, 9, 11)]

@@ -78,5 +78,8 @@ def by_problem(findings: list[Finding]) -> dict[str, list[Finding]]:
 
 def target_of(rivals: list[Finding]) -> float | None:
     """The file's target, or else the final loss of the middle method, so that more than half of them reach it."""
-    losses = sorted(loss.value for finding in rivals if (loss := finding.final("train_loss")))
-    return rivals[0].pairing.target if rivals[0].pairing.target is not None or not losses else losses[len(losses) // 2]
+    if isinstance(target := rivals[0].pairing.target, int | float):
+        return target
+    chosen = (finding for finding in rivals if target in (None, finding.pairing.method))
+    losses = sorted(loss.value for finding in chosen if (loss := finding.final("train_loss")))
+    return losses[len(losses) // 2] if losses else None

@@ -15,7 +15,7 @@ class Pairing:
     method: str
     settings: Settings
     seeds: list[int]
-    target: float | None = None
+    target: float | str | None = None  # a training loss, or the method whose final one it is
     tuning: Settings | None = None  # what the trials start from
     points: list[dict[str, Any]] = field(default_factory=list)
     published: list[list[float]] = field(default_factory=list)  # others' [epoch, training loss], to draw beside ours

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -25,7 +25,7 @@ _SETTINGS = [field.name for field in fields(Settings) if field.name not in ("pro
 _SHARED = [*_SETTINGS, "seeds", "search"]
 _CHOICES = {"schedule": SCHEDULES, "dtype": ("float32", "float64")}
 # A closer table that gives one of a group replaces the whole group.
-_GROUPS = (BUDGETS, ("evaluate_every", "evaluations"))
+_GROUPS = (BUDGETS, ("evaluate_every", "evaluate_from", "evaluations"))
 
 Entries = dict[str, Node]
 
@@ -60,10 +60,11 @@ def read_plan(document: Node, device: str | None = None) -> tuple[Plan, list[Pla
     pairings, places, total = [], [], 0
     for problem, (_, of_problem) in problems.items():
         closest = of_problem["methods"].entries(methods, "method") if "methods" in of_problem else {}
+        target = _read_target(of_problem["target"], methods) if "target" in of_problem else None
         for method, (place, of_method) in methods.items():
             of_both = closest[method].entries([*_SHARED, "published"]) if method in closest else {}
             layers = [top, of_problem, of_method, of_both, chosen]
-            pairings.append(pairing := _pairing(problem, method, place, layers, tuning))
+            pairings.append(pairing := replace(_pairing(problem, method, place, layers, tuning), target=target))
             places.append(_places(place, layers, pairing.settings))
             if (total := total + len(pairing.points) + len(pairing.seeds)) > MAX_RUNS:
                 raise too_many
@@ -119,8 +120,7 @@ def _pairing(problem: str, method: str, place: Node, layers: list[Entries], tuni
     if not any(getattr(settings, name) for name in BUDGETS):
         raise place.error(f"It has no budget on {problem}. Give one of {', '.join(BUDGETS)}.")
     seeds = _read_seeds(entries["seeds"]) if "seeds" in entries else list(range(DEFAULT_SEEDS))
-    target = _read_number(entries["target"]) if "target" in entries else None
-    pairing = Pairing(problem, method, settings, seeds, target, published=_read_curve(entries.get("published")))
+    pairing = Pairing(problem, method, settings, seeds, published=_read_curve(entries.get("published")))
 
     space = read_space(entries["search"], settings.method) if "search" in entries else default_space(settings)
     if "trials" not in tuning:
@@ -165,6 +165,12 @@ def _read_seeds(node: Node) -> list[int]:
     if not len(set(seeds)) == len(seeds) <= MAX_REPEATS:
         raise node.error(f"Expected at most {MAX_REPEATS:,} different seeds, not {node.value!r}.")
     return seeds
+
+
+def _read_target(node: Node, methods: Collection[str]) -> float | str:
+    if not isinstance(node.value, str):
+        return _read_number(node)
+    return next(iter(replace(node, value={node.value: None}).entries(methods, "method")))
 
 
 def _read_number(node: Node) -> float:

@@ -11,6 +11,8 @@ Array = NDArray[np.float64]
 
 
 class Estimate(NamedTuple):
+    """A value, and the ends of an interval around it."""
+
     value: float
     low: float
     high: float

@@ -16,7 +16,7 @@ from kfac_analysis.training.folder import RunFolder, folder_name
 from kfac_analysis.training.methods import builder_of
 from kfac_analysis.training.naming import imported, is_import_path, normalised
 from kfac_analysis.training.progress import progress_bar
-from kfac_analysis.training.result import RAISED, Result
+from kfac_analysis.training.result import RAISED, Result, Row
 from kfac_analysis.training.settings import BUDGETS, DEFAULT_EPOCHS, DEFAULT_METHOD, DEFAULT_PROBLEM, Settings
 from kfac_analysis.training.trainer import DivergenceError, Trainer, own_random_numbers, rehearse
 
@@ -91,7 +91,13 @@ def _evaluation_due(trainer: Trainer, done: int) -> bool:
     settings = trainer.settings
     if settings.evaluations:
         return trainer.spent >= min(1.0, done / settings.evaluations) ** 2
-    return trainer.spent >= 1 or trainer.steps % (settings.evaluate_every or trainer.steps_per_epoch) == 0
+    since = trainer.steps - (settings.evaluate_from or 0)
+    return trainer.spent >= 1 or (since >= 0 and since % (settings.evaluate_every or trainer.steps_per_epoch) == 0)
+
+
+def _has_ended(trainer: Trainer, metrics: list[Row]) -> bool:
+    goal = trainer.settings.stop_at
+    return trainer.spent >= 1 or (goal is not None and metrics[-1]["train_loss"] <= goal)
 
 
 def _train_to_the_end(trainer: Trainer, folder: RunFolder, progress: bool, trial: str) -> Result:
@@ -101,7 +107,7 @@ def _train_to_the_end(trainer: Trainer, folder: RunFolder, progress: bool, trial
     try:
         with progress_bar(trial or settings.method, progress, passing=bool(trial)) as show:
             show(trainer.spent, metrics[-1])
-            while trainer.spent < 1:
+            while not _has_ended(trainer, metrics):
                 _step(trainer, one_of_many=bool(trial))
                 if _evaluation_due(trainer, len(metrics)):
                     metrics.append(trainer.measure())
@@ -109,7 +115,7 @@ def _train_to_the_end(trainer: Trainer, folder: RunFolder, progress: bool, trial
                     if not math.isfinite(loss := metrics[-1]["train_loss"]):
                         raise DivergenceError(f"the training loss is {loss}")
                 show(trainer.spent, metrics[-1])
-                if (start := time.monotonic()) >= checkpoint_due or (trainer.spent >= 1 and not folder.lean):
+                if (start := time.monotonic()) >= checkpoint_due or (_has_ended(trainer, metrics) and not folder.lean):
                     folder.save_checkpoint(trainer.state_dict(), metrics)
                     end = time.monotonic()
                     checkpoint_due = end + max(CHECKPOINT_SECONDS, CHECKPOINT_COST_RATIO * (end - start))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,8 @@ class Settings:
         evaluate_every: Steps between evaluations; by default an epoch. Both ends are always evaluated.
         evaluations: Instead, this many in all, closer together at the start.
         evaluate_on: Evaluations read this many examples of each split, always the same ones.
+        evaluate_from: With `evaluate_every`, none falls between the start and this step.
+        stop_at: The run ends early at the first evaluation that finds the training loss this low.
         warmup: The learning rate rises from 0 over this many steps.
         schedule: The learning rate stays "constant", or falls to 0 with the budget: "linear" or "cosine".
         curvature_share: Each step takes its gradient from all the data, and its curvature from this share.
@@ -46,6 +49,8 @@ class Settings:
     evaluate_every: int | None = None
     evaluations: int | None = None
     evaluate_on: int | None = None
+    evaluate_from: int | None = None
+    stop_at: float | None = None
     warmup: int | None = None
     schedule: str = "constant"
     curvature_share: float | None = None
@@ -59,7 +64,8 @@ class Settings:
     dtype: str = "float32"
 
     def __post_init__(self) -> None:
-        for name in _COUNTS:
+        self._check("stop_at", float, -sys.float_info.max, math.inf, "a finite number")
+        for name in (*_COUNTS, "evaluate_from"):
             self._check(name, int, 1, math.inf, "a whole number from 1 up")
         for name in ("lr", "weight_decay", *([] if isinstance(self.damping, dict) else ["damping"])):
             self._check(name, float, 0, math.inf, "a finite number from 0 up")
@@ -72,8 +78,8 @@ class Settings:
             raise InputError(f"dtype must be float32 or float64, not {self.dtype!r}.")
         if self.schedule not in SCHEDULES:
             raise InputError(f"schedule must be one of {', '.join(SCHEDULES)}, not {self.schedule!r}.")
-        if self.evaluate_every and self.evaluations:
-            raise InputError("evaluate_every and evaluations both say when to evaluate. Give one of them.")
+        if self.evaluations and (self.evaluate_every or self.evaluate_from):
+            raise InputError("evaluations says when to evaluate, and so do evaluate_every and evaluate_from. Choose.")
         if clashes := [name for name in _METHOD_KEYWORDS if name in self.options]:
             raise InputError(f"{clashes[0]} is a setting of its own, not one of the method's options.")
         try:
