@@ -13,16 +13,15 @@ from kfac_family.curvature.kronecker import Entrywise
 from kfac_family.curvature.secant import Secant
 from kfac_family.curvature.secant_rule import SecantKronecker
 from kfac_family.damping.pairs import DoubleDamping, PowellLM, Repair
-from kfac_family.damping.policies import Constant, Policy
+from kfac_family.damping.policies import Policy
 from kfac_family.damping.splits import SquareRoot, TraceRatio
-from kfac_family.methods.kfac import DECAY, INVERSES, STATISTICS
+from kfac_family.methods.kfac import DAMPING, DECAY, INVERSES, STATISTICS
 from kfac_family.methods.options import Common, checked_keywords, composed
 from kfac_family.optimizer import SecondOrder
 from kfac_family.registries import ESTIMATORS, METHODS
 from kfac_family.steps.bounds import TRUST_FRACTION, TrustRegion, default_steps
 from kfac_family.steps.rules import Momentum
 
-DAMPING = Constant(0.05, relative=True)
 LARGEST_CURVATURE = 4.0
 
 

@@ -25,7 +25,7 @@ STATISTICS = Interval(12, first=16, ramp=8)
 INVERSES = Interval(16, first=16, ramp=4)
 DECAY = 0.8
 PAPER_INVERSES = Interval(20, first=20)
-DAMPING = Constant(0.08, relative=True)
+DAMPING = Constant(0.05, relative=True)
 
 _SERIES = {"symmetric": SymmetricSeries, "long": LongSeries}
 
