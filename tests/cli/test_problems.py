@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from kfac_analysis import PROBLEMS
+from kfac_analysis.data import published
 from kfac_analysis.problems import autoencoders
 
 
@@ -52,3 +53,25 @@ def test_the_loss_is_a_mean_over_examples_and_reaches_every_parameter(small_mnis
     whole, *singles = (problem.loss(model(part.inputs), part.targets) for part in [batch, *batch.split(1)])
     torch.testing.assert_close(whole, torch.stack(singles).mean())
     assert all(gradient.any() for gradient in torch.autograd.grad(whole, list(model.parameters())))
+
+
+def test_the_arm_targets_are_its_tip_in_the_complex_plane_plus_the_stated_noise():
+    train = PROBLEMS["arm-regression"](None).train
+    tip, heading = 0, 1
+    for angle in train.inputs.T:
+        heading = heading * torch.exp(1j * angle)
+        tip = tip + heading / 8
+    assert (train.targets - torch.view_as_real(tip)).std() == pytest.approx(0.01, rel=0.02)
+
+
+def test_the_resnet_is_judged_on_portraits_that_it_never_saw(monkeypatch):
+    numbered = torch.arange(400.0)[:, None, None].expand(400, 64, 64)
+    monkeypatch.setattr(published, "olivetti", lambda data_dir: numbered)
+    problem = PROBLEMS["faces-resnet"](None)
+    shown = [
+        (split.inputs.mean((1, 2, 3)) * numbered.std() + 199.5).round() for split in (problem.train, problem.held_out)
+    ]
+    assert [len(portraits.unique()) for portraits in shown] == [320, 80]
+    assert not torch.isin(*shown).any()
+    assert torch.equal(torch.cat(shown) // 10, torch.cat([problem.train.targets, problem.held_out.targets]).float())
+    assert problem.model()(problem.train.inputs[:3]).shape == (3, 40)

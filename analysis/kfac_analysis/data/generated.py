@@ -59,3 +59,12 @@ def adding(count: int, length: int) -> tuple[Tensor, Tensor]:
     places = random.integers([0, length // 2], [length // 2, length], (count, 2))
     marks = torch.zeros_like(values).scatter_(1, torch.from_numpy(places), 1.0)
     return torch.stack([values, marks], dim=-1), (values * marks).sum(1, keepdim=True)
+
+
+def arm(count: int, links: int, noise: float) -> tuple[Tensor, Tensor]:
+    """Joint angles (count, links) of a flat arm of length 1, and its tip (count, 2), measured with noise."""
+    random = np.random.default_rng(0)
+    angles = _uniform(random, -np.pi / 2, np.pi / 2, count, links)
+    headings = angles.cumsum(1)
+    tips = torch.stack([headings.cos().mean(1), headings.sin().mean(1)], dim=1)
+    return angles, tips + torch.from_numpy(random.normal(0, noise, (count, 2))).float()
