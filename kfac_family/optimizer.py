@@ -122,7 +122,7 @@ class SecondOrder(torch.optim.Optimizer):
         for rule in recipe.rules:
             step.update = step.update and rule.shape_update(step, step.update)
         recipe.damping.adapt(step)
-        return None if careful else inverses
+        return inverses
 
     def record(self, closure: Closure | None = None) -> AbstractContextManager[None]:
         """Watch the forward pass and `backward()` of an ordinary loop, for the next `step()`.

@@ -18,11 +18,13 @@ EVENTS = ("retried in float64", "retried with more damping", "kept the last fact
 
 def factorise(
     blocks: Sequence[Block], damping: Callable[[Block], Damping], ranks: Ranks, like: Tensor, checked: bool
-) -> Tensor:
-    """Give each block new inverses, and return a number that is finite if they all are.
+) -> Tensor | None:
+    """Give each block new inverses.
 
-    If `checked`, the host waits to see each result, and a failure is mended at once.
+    If `checked`, the host waits to see each result, and mends a failure at once. Otherwise the caller must look at
+    the number returned, which is finite if all the inverses are.
     """
+    checked |= ranks.size > 1  # they wait for each other anyway
     costs = [sum(m.numel() * m.shape[-1] for m in block.rule.moments.values() if m.ndim) for block in blocks]
     mine = {blocks[index]: index for index, owner in enumerate(share_out(costs, ranks.size)) if owner == ranks.index}
     attempts: dict[Block, Sums] = {}
@@ -45,7 +47,7 @@ def factorise(
         block.events.update({event: block.events.get(event, 0) + 1 for event in EVENTS[:stage]})
         if stage < len(EVENTS):
             block.rule.install(result)
-    return ranks.add_up([torch.stack(totals).sum()])[0]
+    return None if checked else torch.stack(totals).sum()
 
 
 def _attempt(rule: Rule, damping: Damping, dtype: torch.dtype, working: torch.dtype | None = None) -> Sums:

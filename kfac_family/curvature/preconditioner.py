@@ -131,7 +131,7 @@ class Preconditioner(Part):
             )
         return due
 
-    def factorise(self, due: list[Block], step: Step, checked: bool) -> Tensor:
+    def factorise(self, due: list[Block], step: Step, checked: bool) -> Tensor | None:
         return factorise(due, partial(self._damping, step=step), step.subject.ranks, step.like, checked)
 
     def apply(self, vector: Vector) -> Vector:
