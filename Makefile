@@ -28,7 +28,7 @@ gpu:
 	$(PYTHON) -m pytest -q benchmarks --device cuda --benchmark-quiet
 
 bench: $(READY)
-	$(BIN)/pytest benchmarks
+	$(BIN)/pytest benchmarks --benchmark-quiet --results benchmarks/results/ratios.csv
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

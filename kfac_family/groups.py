@@ -1,4 +1,4 @@
-"""Checks of a parameter group's settings."""
+"""A parameter group's settings."""
 
 from typing import Any
 
@@ -16,3 +16,8 @@ def check_group(group: dict[str, Any], defaults: dict[str, Any]) -> None:
         raise ValueError("damping belongs to the whole optimizer, and cannot be set for one parameter group.")
     if settings.fraction("momentum", group.get("momentum", 0.0)) and "momentum" not in defaults:
         raise ValueError("A parameter group sets momentum, but the optimizer was built without any.")
+
+
+def l2_of(group: dict[str, Any]) -> float:
+    """The coefficient of the group's L2 term in the objective."""
+    return 0.0 if group["decoupled_weight_decay"] else float(group["weight_decay"])

@@ -10,6 +10,7 @@ from torch import Tensor
 from kfac_family import vectors
 from kfac_family.batch import Batch, Observer
 from kfac_family.curvature.operators import GaussNewtonOperator
+from kfac_family.groups import l2_of
 from kfac_family.subject import Subject
 from kfac_family.tally import Tally
 from kfac_family.vectors import Vector
@@ -80,7 +81,7 @@ class Step:
 
     def l2(self, name: str) -> float:
         """The coefficient of a parameter's L2 term in the objective."""
-        return next((_l2(group) for group, names in self.groups if name in names), 0.0)
+        return next((l2_of(group) for group, names in self.groups if name in names), 0.0)
 
     def by_group(self, vector: Vector) -> Iterator[tuple[dict[str, Any], Vector]]:
         return ((group, {name: vector[name] for name in names}) for group, names in self.groups)
@@ -110,17 +111,17 @@ class Step:
         self._place(None)
         form = self._operator.between(spanning)
         for group, names in self.groups:
-            if _l2(group):
+            if l2_of(group):
                 flat = torch.stack([vectors.flatten({name: vector[name] for name in names}) for vector in spanning])
-                form = form + _l2(group) * flat @ flat.T
+                form = form + l2_of(group) * flat @ flat.T
         return form
 
     def objective(self) -> float:
         """The loss and its L2 term, where the step began."""
         total = float(self.loss)
         for group, part in self.by_group(self.origin):
-            if _l2(group):
-                total += _l2(group) / 2 * float(vectors.magnitude([self._working(each) for each in part.values()]))
+            if l2_of(group):
+                total += l2_of(group) / 2 * float(vectors.magnitude([self._working(each) for each in part.values()]))
         return total
 
     def change(self, update: Vector) -> float:
@@ -130,9 +131,9 @@ class Step:
                 return known
         change = self._try(update)[0].double() - self.loss
         for group, part in self.by_group(update):
-            if _l2(group):
+            if l2_of(group):
                 origin = {name: self._working(self.origin[name]) for name in part}
-                change = change + _l2(group) * (vectors.dot(part, origin) + vectors.dot(part, part) / 2)
+                change = change + l2_of(group) * (vectors.dot(part, origin) + vectors.dot(part, part) / 2)
         self._changes = [*self._changes[-1:], (update, float(change.nan_to_num(torch.inf, torch.inf)))]
         return self._changes[-1][1]
 
@@ -210,10 +211,6 @@ class Step:
     def _plus_decay(self, vector: Vector, weights: Vector) -> Vector:
         result = dict(vector)
         for group, part in self.by_group(vector):
-            if _l2(group):
-                result |= vectors.added(part, weights, _l2(group))
+            if l2_of(group):
+                result |= vectors.added(part, weights, l2_of(group))
         return result
-
-
-def _l2(group: dict[str, Any]) -> float:
-    return 0.0 if group["decoupled_weight_decay"] else float(group["weight_decay"])

@@ -20,7 +20,7 @@ Out = Annotated[Path | None, Option(help="The folder for tables and figures; by 
 
 
 def compare(
-    problem: Annotated[str, Argument(help="A problem from `kfac-family list`.")] = "small-autoencoder",
+    problem: Annotated[str, Argument(help="From `kfac-family list`, or module:function.")] = "small-autoencoder",
     methods: Annotated[str, Option(help="Names, with commas between them.")] = ",".join(defaults.DEFAULT_METHODS),
     reference: Annotated[str | None, Option(help="hessian, ggn, fisher or empirical; by default ggn.")] = None,
     damping: Annotated[float | None, Option(help="By default a tenth of the reference's mean eigenvalue.")] = None,

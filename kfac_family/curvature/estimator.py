@@ -61,6 +61,8 @@ class Estimator(Part):
                     f"{type(each).__name__} works from {' or '.join(sorted(each.reads))}, "
                     f"but {type(source).__name__} provides {source.provides}."
                 )
+        if source.records and any(isinstance(each, Entrywise) for each in (rule, *self.by_kind.values())):
+            raise ValueError("Entrywise reads no rows, so it is only a fallback. Use Kronecker with Diagonal sides.")
         self.statistics, self.inverses = Interval.of("statistics", statistics), Interval.of("inverses", inverses)
         self.decay, self.start_with_mean = settings.fraction("decay", decay), start_with_mean
         self.subsample = settings.count("subsample", subsample)

@@ -16,7 +16,7 @@ from kfac_family.curvature.plan import WHOLE
 from kfac_family.curvature.probes import uniform_source
 from kfac_family.curvature.secant_rule import SecantKronecker, learn_pairs
 from kfac_family.curvature.source import LOSS, Targets
-from kfac_family.curvature.stacks import stacks
+from kfac_family.curvature.stacks import stacks, withdraw
 from kfac_family.damping.policies import Policy
 from kfac_family.damping.splits import Damping
 from kfac_family.evaluation import Evaluation
@@ -103,6 +103,9 @@ class Preconditioner(Part):
         ]
         if (headroom := statistics.get(LOSS, {}).get(HEADROOM)) is not None:
             self.headroom = headroom if self.headroom is None else headroom.lerp(self.headroom, HEADROOM_DECAY)
+
+        for block in set(blocks).difference(active) if len(active) < len(blocks.by_layout) else ():
+            withdraw(block)
 
         ready = [block for block in active if block.updates]
         # A block that sits out the step on which inverses are due gets its turn when it is next used.

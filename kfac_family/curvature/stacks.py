@@ -95,6 +95,16 @@ def stacks(blocks: Iterable[Block], on_cpu: bool, apart: Callable[[Block], Hasha
     return result
 
 
+def withdraw(block: Block) -> None:
+    """Copy the block's shares out of their stacks, which it would otherwise keep alive for as long as it is idle."""
+    for name in block.rule.applied_from:
+        own = {
+            key: tensor if tensor._base is None or tensor._base.numel() == tensor.numel() else tensor.clone()
+            for key, tensor in getattr(block.rule, name).items()
+        }
+        setattr(block.rule, name, own)
+
+
 def _joined(tensors: list[Tensor], groups: int) -> Tensor:
     first = tensors[0]
     if not first.ndim:  # a count, which holds for each of its block's groups

@@ -56,8 +56,8 @@ class LevenbergMarquardt(Policy):
     straight to where lambda has a small part in the step, and no further.
 
     A step can fit its own batch and harm all others. With `validate`, the next batch judges it too, if that is
-    another one, at the cost of one evaluation. Lambda rises if the step did harm there, and the step is taken back
-    if the harm exceeds its gain.
+    another one, at the cost of one evaluation. Lambda rises if the step overshot there and did harm, and the step is
+    taken back if the harm exceeds its gain.
     """
 
     needs = Need.REPLAY | Need.CURVATURE
@@ -65,7 +65,7 @@ class LevenbergMarquardt(Policy):
     # Truncated CG earns a good rho at any lambda, which would fall without end and spoil the preconditioner.
     LEAST_SHARE = 0.3
     LARGEST_DROP = 1e-3
-    TRUSTED, HELPFUL, SAME_BATCH = 0.5, 0.1, 1e-3  # as shares of the last step's gain
+    TRUSTED, HELPFUL, OVERSHOOT, SAME_BATCH = 0.5, 0.1, 0.1, 1e-3  # as shares of the last step's gain
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class LevenbergMarquardt(Policy):
     def adapt(self, step: Step) -> None:
         if not self.needs_at(step.index):
             return
-        rho, share = nan, None
+        rho, share, actual = nan, None, 0.0
         if (update := step.update) is not None:
             curvature = step.curvature_between([update])[0, 0]
             predicted, actual = float(vectors.dot(step.gradient, update) + curvature / 2), step.change(update)
@@ -114,24 +114,28 @@ class LevenbergMarquardt(Policy):
                 step.update = None
         step.diagnostics["rho"] = rho
         move = -1 if rho > self.upper else 0 if rho >= self.lower else 1
-        if self.validate and (carried := self._carried_over(step)) < self.TRUSTED:
+        if self.validate and (carried := self._carried_over(step, actual)) < self.TRUSTED:
             # One batch's verdict is noisy, so it moves lambda by one plain factor.
             move, share, self.streak = 1 if carried < 0 else max(move, -int(carried > self.HELPFUL)), None, 0
         self.streak = self.streak + move if self.streak * move > 0 else move
         if move:
             self.value = min(max(self.value * self._factor(share), self.LIMITS[0]), self.LIMITS[1])
 
-    def _carried_over(self, step: Step) -> float:
+    def _carried_over(self, step: Step, change: float) -> float:
         """The share of the last update's gain that this batch confirms. Below -1, this step takes it back."""
-        objective, carried = step.objective(), 1.0
-        if self.last and abs(objective - self.last_objective) > self.SAME_BATCH * -self.last_change:
-            back = vectors.scaled(vectors.recalled(self.last, step.gradient), -1.0)
-            carried = step.change(back) / -self.last_change
+        objective, carried, gain = step.objective(), 1.0, -self.last_change
+        comparable = self.last.keys() == step.gradient.keys() and any(group["lr"] for group, _ in step.groups)
+        if comparable and abs(objective - self.last_objective) > self.SAME_BATCH * gain:
+            back = vectors.scaled(self.last, -1.0)
+            carried = step.change(back) / gain
+            # Harm of first order, from noise or a rival task, is the same share of any step. No lambda removes it.
+            if carried - float(vectors.dot(step.gradient, back)) / gain < self.OVERSHOOT:
+                carried = max(carried, 2 * self.HELPFUL)
             if carried < -1:
-                step.update, self.last = back, {}
+                step.update, self.last, step.diagnostics["taken_back"] = back, {}, True
                 return carried
-        self.last_change = 0.0 if step.update is None else step.change(step.update)
-        self.last = step.update if step.update is not None and self.last_change < 0 else {}
+        self.last_change = 0.0 if step.update is None else change
+        self.last = step.update if step.update is not None and change < 0 else {}
         self.last_objective = objective + self.last_change
         return carried
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, reduce
-from itertools import chain, pairwise, starmap
+from itertools import chain, starmap
 from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
+from kfac_layers.gram import gram
 from kfac_layers.layout import Layout, Piece
 from kfac_layers.use import Use
 
@@ -15,8 +16,6 @@ CHUNK_ELEMENTS = {"cpu": 2**20 + 2**16}
 ACCELERATOR_CHUNK_ELEMENTS = 2**24
 # A wide layer gets larger chunks, up to a limit, or adding up their Gram matrices would cost more than making them.
 EFFICIENT_ROWS, WIDE_CHUNK_ELEMENTS = 1024, 2**23
-GRAM_BAND = 128
-GLANCE, SPARSE = 64, 0.65
 NARROW = 64
 
 Gradients = Mapping[Use, Tensor]
@@ -81,32 +80,6 @@ class OneHotRows(Rows):
 
     def total(self) -> Tensor:
         return self.counts.clone()
-
-
-def gram(rows: Tensor) -> Tensor:
-    """`rows.mT @ rows`. On a CPU, wide ones skip the products that symmetry or zero columns settle."""
-    groups, _, width = rows.shape
-    if width < 2 * GRAM_BAND or not rows.is_cpu:
-        return rows.mT @ rows
-    # Units that no example turns on are common behind a ReLU. A few rows show whether it pays to look for them.
-    if width < 3 * GRAM_BAND or rows[:, :GLANCE].any(1).any(0).sum() > SPARSE * width:
-        return _banded_gram(rows)
-    (used,) = ((rows.amax((0, 1)) != 0) | (rows.amin((0, 1)) != 0)).nonzero(as_tuple=True)
-    inner = _banded_gram(rows.flatten(0, 1).index_select(1, used).view(groups, rows.shape[1], len(used)))
-    columns = inner.new_zeros(groups, width, len(used)).index_copy_(1, used, inner)
-    return inner.new_zeros(groups, width, width).index_copy_(1, used, columns.mT)
-
-
-def _banded_gram(rows: Tensor) -> Tensor:
-    width = rows.shape[-1]
-    result = rows.new_empty(len(rows), width, width)
-    edges = [0, *range(GRAM_BAND, width - GRAM_BAND // 2, GRAM_BAND), width]
-    # Two halves of the rows as one batch: a band is too thin for two threads to share well.
-    halves = rows.unflatten(1, (2 - rows.shape[1] % 2, -1))
-    for start, stop in pairwise(edges):
-        torch.sum(halves[..., start:].mT @ halves[..., start:stop], 1, out=result[:, start:, start:stop])
-        result[:, start:stop, stop:] = result[:, stop:, start:stop].mT
-    return result
 
 
 class Sample:
@@ -190,7 +163,8 @@ class Sample:
         alike: dict[Hashable, list[Sample]] = {}
         for sample, values in zip(dense, reads, strict=True):
             columns = ((piece.width, _address(values.get(piece, 0.0))) for piece in sample.layout.pieces)
-            alike.setdefault((*columns, *(rows.indices(2**62) for _, rows in sample._chunks)), []).append(sample)
+            read = sample.layout.groups, sample.uses[0].positions, *(rows.indices(2**62) for _, rows in sample._chunks)
+            alike.setdefault((*columns, *read), []).append(sample)
         for group in alike.values():
             place: list[Tensor] | None = [] if len(group) > 1 else None
             for sample in group:

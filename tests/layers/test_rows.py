@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from kfac_layers import Sample
-from kfac_layers.rows import gram
+from kfac_layers.gram import gram
 from layers.checks import chunks_of, close, joined, record
 from layers.geometries import convolutions, embeddings, linears, norms, recurrent_modules
 

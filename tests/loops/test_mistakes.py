@@ -106,3 +106,8 @@ def test_missing_double_backward_names_alternatives_that_work():
         opt = method(model)
         opt.step(closure)
         assert not opt.diagnostics["skipped"]
+
+
+def test_a_rule_that_reads_no_rows_is_refused_for_layers():
+    with pytest.raises(ValueError, match="only a fallback"):
+        kf.Estimator(kf.Fisher(), kf.Kronecker(), by_kind={"norm": kf.Entrywise()})

@@ -175,3 +175,22 @@ def test_layers_that_read_one_input_share_its_second_moment(method, device, monk
     for block, layer, a in zip(opt.preconditioner.blocks, layers, inputs, strict=True):
         a = a if layer.bias is None else F.pad(a, (0, 1), value=1.0)
         torch.testing.assert_close(block.rule.moments["inputs"][0], a.T @ a / 9)
+
+
+def test_layers_with_only_a_bias_to_train_keep_their_own_mean():
+    body, head = nn.Linear(4, 3), nn.Linear(3, 3)
+    model, x = nn.ModuleList([body, head]), torch.randn(8, 20, 4)
+    for layer in model:
+        layer.weight.requires_grad_(False)
+    opt = kf.KFAC(model)
+    opt.step(lambda: F.mse_loss(head(body(x).mean(1)), torch.ones(8, 3)))
+    assert [float(block.rule.moments["inputs"]) for block in opt.preconditioner.blocks] == [1, 1]
+
+
+def test_a_block_that_sits_out_keeps_no_stack_alive():
+    layers, x = nn.ModuleList(nn.Linear(6, 6) for _ in range(8)), torch.randn(16, 6)
+    opt = kf.KFAC(layers)
+    for used in range(8, 0, -1):
+        opt.step(lambda used=used: F.mse_loss(sum(layer(x) for layer in layers[:used]), x))
+    inverses = [tensor for block in opt.preconditioner.blocks for tensor in block.rule.inverses.values()]
+    assert [tensor.untyped_storage().nbytes() for tensor in inverses] == [tensor.nbytes for tensor in inverses]

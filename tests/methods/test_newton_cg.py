@@ -163,12 +163,12 @@ def test_default_stays_near_the_least_squares_loss_on_batches_smaller_than_the_w
 def test_a_step_that_harms_the_next_batch_more_than_it_gained_is_taken_back():
     model, x = nn.Linear(3, 1).double(), torch.randn(16, 3).double()
     start = deepcopy(model)
-    opt = kf.NewtonCG(model)
+    opt = kf.NewtonCG(model, damping=kf.LevenbergMarquardt(0.1, validate=True))
     opt.step(lambda: F.mse_loss(model(x), start(x).detach() + 1))
     before = opt.recipe.damping.value
     opt.step(lambda: F.mse_loss(model(x), start(x).detach() - 3))
     torch.testing.assert_close(model.state_dict(), start.state_dict())
-    assert opt.recipe.damping.value == 1.5 * before
+    assert (opt.recipe.damping.value, opt.diagnostics["taken_back"]) == (1.5 * before, 1)
 
 
 def test_validation_costs_and_changes_nothing_on_a_full_batch():
@@ -181,3 +181,19 @@ def test_validation_costs_and_changes_nothing_on_a_full_batch():
         return model.state_dict(), len(calls)
 
     torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_tasks_that_take_turns_do_not_drive_lambda_up(heads):
+    x = torch.randn(128, 4)
+    y = torch.stack([x[:, 0].sin(), x[:, 1] * x[:, 2]], dim=1)
+    model = nn.ModuleList([nn.Linear(4, 24), *(nn.Linear(24, 2) for _ in range(heads))])
+
+    def loss(task):
+        return F.mse_loss(model[1 + task % heads](model[0](x).tanh())[:, task], y[:, task])
+
+    opt = kf.NewtonCG(model)
+    for index in range(60):
+        opt.step(partial(loss, index % 2))
+    assert opt.recipe.damping.value < 1e3
+    assert max(loss(0), loss(1)) < 0.03

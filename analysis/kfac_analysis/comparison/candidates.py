@@ -17,6 +17,7 @@ from kfac_analysis.errors import InputError
 from kfac_analysis.training.methods import METHODS
 from kfac_family import settings, vectors
 from kfac_family.batch import Batch, Closure
+from kfac_family.groups import l2_of
 from kfac_family.subject import Subject
 from kfac_family.vectors import Vector
 
@@ -84,8 +85,7 @@ def own_damping(optimizer: Optimizer) -> OwnDamping | None:
     unit = None if preconditioner is None else preconditioner.typical_eigenvalue
     if (preconditioner is not None and not preconditioner.records) or (policy.relative and unit is None):
         return None
-    group = optimizer.param_groups[0]
-    l2: float = 0.0 if group["decoupled_weight_decay"] else group["weight_decay"]
+    l2 = l2_of(optimizer.param_groups[0])
     return OwnDamping(policy.value * (float(unit) if policy.relative and unit is not None else 1.0), l2)
 
 

@@ -16,6 +16,7 @@ from kfac_analysis.comparison import figures
 from kfac_analysis.comparison.candidates import Candidate
 from kfac_analysis.comparison.krylov import lanczos, noise
 from kfac_analysis.comparison.site import FISHER, GGN, HESSIAN, Site
+from kfac_analysis.comparison.stages import AS_IT_IS
 from kfac_analysis.reporting.estimate import Array, Estimate, estimate
 from kfac_analysis.reporting.report import Report
 from kfac_analysis.reporting.table import Row, Table
@@ -99,7 +100,7 @@ class MatrixFreeComparison:
         forms = []
         for name, inverse in self.inverses.items():
             product = inverse.undo(probe.to(self.sketch.site.dtype)).double()
-            self.tensors.setdefault(f"{name}, as it is", product)
+            self.tensors.setdefault(f"{name}, {AS_IT_IS}", product)
             forms.append([*map(_squared, (product - exact, exact, product)), float(product @ exact)])
         return forms
 

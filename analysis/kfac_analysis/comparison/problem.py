@@ -15,9 +15,10 @@ from kfac_analysis.comparison.compare import Options, compare
 from kfac_analysis.comparison.defaults import DEFAULT_METHODS, EXAMPLES, STEPS
 from kfac_analysis.comparison.measures import distance
 from kfac_analysis.errors import InputError
-from kfac_analysis.problems import PROBLEMS, Problem
+from kfac_analysis.problems import Problem
 from kfac_analysis.reporting.report import Report
 from kfac_analysis.reporting.table import Table
+from kfac_analysis.training.run import load_problem
 from kfac_analysis.training.settings import DEFAULT_METHOD, Settings
 from kfac_analysis.training.trainer import Trainer
 from kfac_family import settings
@@ -53,7 +54,7 @@ def compare_problem(
     checked = Options(**{name: value for name, value in options.items() if name != "steps"})
     if batch_size > examples:
         raise InputError(f"batch_size is {batch_size:,}, but the comparison has {examples:,} examples.")
-    loaded = problem if isinstance(problem, Problem) else PROBLEMS[problem](Path(data_dir) if data_dir else None)
+    loaded = problem if isinstance(problem, Problem) else load_problem(problem, data_dir)
     if examples > len(loaded.train):
         raise InputError(f"examples is {examples:,}, but there are {len(loaded.train):,} training examples.")
     loaded = replace(loaded, train=loaded.train if after else loaded.train[:examples], held_out=loaded.held_out[:1])

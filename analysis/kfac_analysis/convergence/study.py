@@ -21,7 +21,7 @@ from kfac_analysis.reporting.estimate import estimate
 from kfac_analysis.reporting.report import Report
 from kfac_analysis.reporting.table import Row, Table
 from kfac_analysis.training.settings import Settings
-from kfac_analysis.training.trainer import DivergenceError, Trainer
+from kfac_analysis.training.trainer import DivergenceError, Trainer, own_random_numbers
 from kfac_family import settings
 
 LEVEL = 0.95
@@ -102,8 +102,7 @@ class _Runs:
 
     def gaps(self, seed: int, lr: float | None) -> list[float]:
         """f - f* over its first value, after each step. It ends in inf if the run diverged."""
-        devices = range(torch.cuda.device_count()) if self.settings.device != "cpu" else []
-        with torch.random.fork_rng(devices), warnings.catch_warnings():
+        with own_random_numbers(self.settings), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "A step was skipped")
             chosen = replace(
                 self.settings, seed=seed, lr=lr, method=self.method if isinstance(self.method, str) else "sgd"
@@ -134,13 +133,10 @@ class _Runs:
 
 @torch.no_grad()
 def _objective(trainer: Trainer) -> float:
-    model, decay = trainer.model, trainer.settings.weight_decay
-    model.eval()
-    chunks = trainer.train.split(max(trainer.batch_size, EXAMPLES_AT_ONCE))
-    total = sum(float(trainer.loss(model(chunk.inputs), chunk.targets)) * len(chunk) for chunk in chunks)
-    model.train()
-    penalty = decay / 2 * sum(float(p.square().sum()) for p in model.parameters() if p.requires_grad) if decay else 0.0
-    return total / len(trainer.train) + penalty
+    trainer.model.eval()
+    objective = trainer.mean_loss(trainer.train, EXAMPLES_AT_ONCE) + trainer.penalty()
+    trainer.model.train()
+    return objective
 
 
 def _shortfall(gaps: list[float]) -> float:

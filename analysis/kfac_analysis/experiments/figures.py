@@ -12,6 +12,7 @@ from kfac_analysis.experiments.findings import Finding, by_problem
 from kfac_analysis.reporting.estimate import Estimate
 from kfac_analysis.reporting.style import GREY, draw, legend_below, logarithmic, looks, panels
 from kfac_analysis.reporting.table import Row, Table
+from kfac_analysis.training.result import LOSSES
 
 _LABELS = {
     "step": "steps",
@@ -56,7 +57,7 @@ def losses(findings: list[Finding], along: str) -> Figure:
     problems = by_problem([finding for finding in findings if finding.runs])
     style = _looks(findings)
     figure, axes = _grid(2 * len(problems), 2.1)
-    cells = ((*problem, column) for problem in problems.items() for column in ("train_loss", "held_out_loss"))
+    cells = ((*problem, column) for problem in problems.items() for column in LOSSES)
     for panel, (problem, rivals, column) in zip(axes, cells, strict=True):
         shown: list[float] = []
         for rank, finding in enumerate(rivals):

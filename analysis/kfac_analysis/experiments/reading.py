@@ -13,17 +13,17 @@ from kfac_analysis.experiments.search import default_space, points, read_space
 from kfac_analysis.problems import PROBLEMS
 from kfac_analysis.training.methods import builder_of
 from kfac_analysis.training.naming import imported, is_import_path, normalised
-from kfac_analysis.training.settings import BUDGETS, SCHEDULES, Settings
+from kfac_analysis.training.result import LOSSES
+from kfac_analysis.training.settings import BUDGETS, DTYPES, SCHEDULES, Settings
 from kfac_layers.registry import canonical
 
 MAX_REPEATS = 1000  # of trials, and of seeds
 MAX_RUNS = 10_000  # in all
 DEFAULT_SEEDS = 3
-LOSSES = ("train_loss", "held_out_loss")
 
 _SETTINGS = [field.name for field in fields(Settings) if field.name not in ("problem", "method", "seed")]
 _SHARED = [*_SETTINGS, "seeds", "search"]
-_CHOICES = {"schedule": SCHEDULES, "dtype": ("float32", "float64")}
+_CHOICES = {"schedule": SCHEDULES, "dtype": DTYPES}
 # A closer table that gives one of a group replaces the whole group.
 _GROUPS = (BUDGETS, ("evaluate_every", "evaluate_from", "evaluations"))
 

@@ -17,9 +17,9 @@ from kfac_analysis.reporting.estimate import Estimate
 from kfac_analysis.reporting.report import Report
 from kfac_analysis.reporting.table import Row, Table
 from kfac_analysis.training.folder import RunFolder
+from kfac_analysis.training.result import LOSSES
 
 _DIGITS = 4
-_LOSSES = ("train_loss", "held_out_loss")
 _SPREAD = "With several seeds: the median [least, greatest]."
 
 
@@ -65,12 +65,12 @@ def _summary(findings: list[Finding], clock: str) -> Table:
     for finding in findings:
         if finding.runs:
             row: Row = {"runs": len(finding.runs), "diverged": len(finding.runs) - len(finding.finished)}
-            row |= {name: _cell(finding.final(name)) for name in _LOSSES}
+            row |= {name: _cell(finding.final(name)) for name in LOSSES}
             row |= {name: value.value for name in ends if (value := finding.final(name))}
         elif finding.trials:
             lost = {run.folder: bool(run.divergence) for _, run in finding.trials}  # Points that coincide ran once.
             row = {"trials": len(lost), "diverged": sum(lost.values())}
-            row |= {name: finding.best and finding.best[1].metrics[-1][name] for name in (*_LOSSES, *ends)}
+            row |= {name: finding.best and finding.best[1].metrics[-1][name] for name in (*LOSSES, *ends)}
         else:
             continue
         rows.append(_names(finding) | row | ({"tuned": _tuned(finding)} if finding.trials else {}))
@@ -147,7 +147,7 @@ def _trials(findings: list[Finding]) -> Table:
     rows = [
         _names(finding)
         | _plain(point)
-        | {name: None if result.divergence else result.metrics[-1][name] for name in _LOSSES}
+        | {name: None if result.divergence else result.metrics[-1][name] for name in LOSSES}
         | {"outcome": "diverged" if result.divergence else "best" if (point, result) == finding.best else ""}
         | ({"reason": result.divergence} if result.divergence else {})
         for finding in findings
@@ -161,7 +161,7 @@ def _plain(point: dict[str, Any]) -> Row:
 
 
 def _curves(findings: list[Finding], clock: str) -> Table:
-    columns = ("step", "epoch", clock, "train_loss", "held_out_loss")
+    columns = ("step", "epoch", clock, *LOSSES)
     rows = [
         _names(finding) | {"seed": run.settings.seed} | {name: row[name] for name in columns}
         for finding in findings

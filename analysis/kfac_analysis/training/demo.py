@@ -10,10 +10,10 @@ from rich.table import Table
 
 from kfac_analysis.problems import PROBLEMS
 from kfac_analysis.training.plots import plot_losses
+from kfac_analysis.training.rehearsal import rehearse
 from kfac_analysis.training.result import Result
 from kfac_analysis.training.run import run
 from kfac_analysis.training.settings import DEFAULT_PROBLEM, DEMO_SECONDS, Settings
-from kfac_analysis.training.trainer import rehearse
 
 # Adam's rate is the best of a sweep on this problem and budget. The others run at their defaults.
 _RATES = {"kbfgs": None, "kfac": None, "adam": 5e-3}

@@ -15,12 +15,11 @@ from torch.utils._pytree import tree_leaves
 import kfac_family as kf
 from kfac_analysis.problems import Problem
 from kfac_analysis.training.methods import Method
+from kfac_analysis.training.rehearsal import OPENING_STEPS, on_opening_batches
 from kfac_analysis.training.settings import Settings
 from kfac_analysis.training.trainer import (
-    OPENING_STEPS,
     DivergenceError,
     Trainer,
-    on_opening_batches,
     own_random_numbers,
 )
 

@@ -57,9 +57,7 @@ def part_builder(name: str) -> Callable[..., Any]:
         return imported(name)
     exported = {title: getattr(kf, title) for title in kf.__all__}
     known: dict[str, Callable[..., Any]] = {
-        title.lower(): kind
-        for title, kind in exported.items()
-        if isinstance(kind, type) and issubclass(kind, kf.Part | kf.Estimator | kf.Interval)
+        title.lower(): kind for title, kind in exported.items() if isinstance(kind, type) and issubclass(kind, kf.Part)
     }
     for registry in (kf.ESTIMATORS, kf.DAMPING, kf.STEP_RULES, kf.SOLVERS):
         known |= registry

@@ -7,6 +7,8 @@ from kfac_analysis.training.settings import Settings
 
 Row = dict[str, float]
 
+LOSSES = ("train_loss", "held_out_loss")
+
 RAISED = "a step raised"
 
 

@@ -16,9 +16,10 @@ from kfac_analysis.training.folder import RunFolder, folder_name
 from kfac_analysis.training.methods import builder_of
 from kfac_analysis.training.naming import imported, is_import_path, normalised
 from kfac_analysis.training.progress import progress_bar
+from kfac_analysis.training.rehearsal import rehearse
 from kfac_analysis.training.result import RAISED, Result, Row
 from kfac_analysis.training.settings import BUDGETS, DEFAULT_EPOCHS, DEFAULT_METHOD, DEFAULT_PROBLEM, Settings
-from kfac_analysis.training.trainer import DivergenceError, Trainer, own_random_numbers, rehearse
+from kfac_analysis.training.trainer import DivergenceError, Trainer, own_random_numbers
 
 # Between checkpoints pass at least this many seconds, and this many times what the last one took.
 CHECKPOINT_SECONDS = 2.0

@@ -14,6 +14,7 @@ DEFAULT_EPOCHS = 10
 DEMO_SECONDS = 15.0
 
 BUDGETS = ("epochs", "steps", "seconds", "cpu_seconds")
+DTYPES = ("float32", "float64")
 SCHEDULES = ("constant", "linear", "cosine")
 
 _COUNTS = ("epochs", "steps", "batch_size", "examples", "evaluate_every", "evaluations", "evaluate_on", "warmup")
@@ -74,7 +75,7 @@ class Settings:
         self._check("curvature_share", float, math.ulp(0), math.nextafter(1, 2), "above 0 and at most 1")
         self._check("momentum", float, 0, 1, "at least 0 and below 1")
         self._check("seed", int, 0, 2**32, "a whole number from 0 to 2**32 - 1")
-        if self.dtype not in ("float32", "float64"):
+        if self.dtype not in DTYPES:
             raise InputError(f"dtype must be float32 or float64, not {self.dtype!r}.")
         if self.schedule not in SCHEDULES:
             raise InputError(f"schedule must be one of {', '.join(SCHEDULES)}, not {self.schedule!r}.")

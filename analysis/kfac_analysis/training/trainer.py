@@ -3,8 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
 import numpy as np
@@ -17,9 +16,6 @@ from kfac_analysis.problems import Examples, Problem
 from kfac_analysis.training.methods import Method
 from kfac_analysis.training.result import Row
 from kfac_analysis.training.settings import Settings
-
-# The first step builds the optimizer's state, and the second is the first to use it.
-OPENING_STEPS = 2
 
 
 class DivergenceError(ArithmeticError):
@@ -107,9 +103,9 @@ class Trainer:
             return 0.0
         used = {p: p.grad for p in self.model.parameters() if p.grad is not None}
         torch._foreach_add_(list(used.values()), list(used), alpha=decay)
-        return self._penalty() if self.method.needs_closure else 0.0
+        return self.penalty() if self.method.needs_closure else 0.0
 
-    def _penalty(self) -> float:
+    def penalty(self) -> float:
         squares = sum(p.square().sum().item() for p in self.model.parameters() if p.requires_grad)
         return (self.settings.weight_decay or 0) / 2 * squares
 
@@ -155,16 +151,16 @@ class Trainer:
             "epoch": self.epochs,
             "seconds": self.seconds,
             "cpu_seconds": self.cpu_seconds,
-            "train_loss": self._mean_loss(train) + self._penalty(),
-            "held_out_loss": self._mean_loss(held_out),
+            "train_loss": self.mean_loss(train, self._usual_batch) + self.penalty(),
+            "held_out_loss": self.mean_loss(held_out, self._usual_batch),
         }
         for module, training in modes:
             module.training = training
         diagnostics = self.optimizer.diagnostics if isinstance(self.optimizer, kf.SecondOrder) else {}
         return row | {name: value for name, value in diagnostics.items() if name not in row}
 
-    def _mean_loss(self, examples: Examples) -> float:
-        chunks = examples.split(max(self.batch_size, self._usual_batch))
+    def mean_loss(self, examples: Examples, at_once: int) -> float:
+        chunks = examples.split(max(self.batch_size, at_once))
         return float(sum(self.closure(chunk)().double() * len(chunk) for chunk in chunks)) / len(examples)
 
     def state_dict(self) -> dict[str, Any]:
@@ -196,19 +192,6 @@ def own_random_numbers(settings: Settings) -> AbstractContextManager[None]:
     """Restores the global generators, which a `Trainer` seeds."""
     devices = range(torch.cuda.device_count()) if settings.device != "cpu" else []
     return cast(AbstractContextManager[None], torch.random.fork_rng(devices))
-
-
-def on_opening_batches(problem: Problem, settings: Settings) -> Settings:
-    """The same run on no more data than its opening steps read."""
-    return replace(settings, examples=OPENING_STEPS * (settings.batch_size or problem.batch_size))
-
-
-def rehearse(problem: Problem, settings: Settings) -> None:
-    """Pay off the clock for lazy imports, compilation and kernels' first calls, which only a first run would meet."""
-    with own_random_numbers(settings), suppress(Exception):  # The real run reports whatever goes wrong.
-        trainer = Trainer(problem, on_opening_batches(problem, settings))
-        for _ in range(OPENING_STEPS):
-            trainer.step()
 
 
 def check_fit(problem: Problem, settings: Settings) -> None:
