@@ -22,7 +22,9 @@ def run(
     """Run problems against methods, with equal tuning. The same command continues an interrupted experiment."""
     from kfac_analysis.experiments.runner import run_experiment
 
-    _say(run_experiment(experiment, out, shard=shard, device=device, data_dir=data_dir))
+    _say(outcome := run_experiment(experiment, out, shard=shard, device=device, data_dir=data_dir))
+    if outcome.raised:
+        raise typer.Exit(1)
 
 
 def merge(

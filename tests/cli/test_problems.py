@@ -1,10 +1,11 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
-from kfac_analysis import PROBLEMS
+from kfac_analysis import PROBLEMS, InputError
 from kfac_analysis.data import published
 from kfac_analysis.problems import autoencoders
 
@@ -75,3 +76,12 @@ def test_the_resnet_is_judged_on_portraits_that_it_never_saw(monkeypatch):
     assert not torch.isin(*shown).any()
     assert torch.equal(torch.cat(shown) // 10, torch.cat([problem.train.targets, problem.held_out.targets]).float())
     assert problem.model()(problem.train.inputs[:3]).shape == (3, 40)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "hint"),
+    [({"model": nn.Linear(2, 2)}, "lambda"), ({"loss": nn.MSELoss}, r"MSELoss\(\)"), ({"train": [1, 2]}, "Examples")],
+)
+def test_a_problem_names_the_usual_mistakes(mistake, hint):
+    with pytest.raises(InputError, match=hint):
+        replace(PROBLEMS["small-lstm"](None), **mistake)

@@ -189,3 +189,17 @@ def test_the_example_runs():
     Path("race.toml").write_text(example.replace("steps = 200", "steps = 2").replace("trials = 6", "trials = 1"))
     outcome = run("race.toml")
     assert (outcome.total, outcome.remaining, outcome.diverged) == (2 + 3 * 3, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "hint"),
+    [
+        ({"trials": 3}, r"under \[tuning\]"),
+        ({"tuning": {"trials": 3, "seeds": 2}}, "top of the file"),
+        ({"betas": [0.9, 0.99]}, "options.betas"),
+        ({"problems": "small-cnn"}, "Expected a list"),
+    ],
+)
+def test_a_key_in_the_wrong_place_or_form_is_shown_the_right_one(keys, hint):
+    with pytest.raises(ka.InputError, match=hint):
+        ka.run_experiment({"problems": ["small-cnn"], "methods": ["adam"], "steps": 1} | keys)

@@ -54,8 +54,8 @@ def test_time_to_a_given_target_is_interpolated():
     assert table.column("seconds")[1:] == [(math.inf, 10, math.inf), math.inf]
 
 
-def test_the_default_target_is_where_the_middle_method_ended():
-    assert report_of_curves()["time-to-target"].column("target") == [5, 5, 5]
+def test_the_default_target_is_where_the_middle_methods_worst_seed_ended():
+    assert report_of_curves()["time-to-target"].column("target") == [6, 6, 6]
 
 
 def test_the_figure_shows_the_median_in_its_band_and_the_published_points():
@@ -76,7 +76,8 @@ def test_an_experiment_that_only_tunes_shows_its_best_trials():
         row = report["summary"].row(method=method)
         assert (row["trials"], row["held_out_loss"]) == (3, best.metrics[-1]["held_out_loss"])
         assert row["tuned"].startswith(f"lr {best.lr}")
-        assert ("highest lr" in row["tuned"]) == (best.lr == max(trial.lr for trial in trials))
+        warned = f"{row['method']} on small (the highest)" in report.heading
+        assert warned == (best.lr == max(trial.lr for trial in trials))
     assert list(report.drawings) == ["sensitivity-lr", "sensitivity-damping"]
 
 

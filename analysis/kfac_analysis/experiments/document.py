@@ -13,6 +13,13 @@ from kfac_analysis.errors import InputError
 from kfac_layers.registry import UnknownNameError, canonical
 
 MAX_BYTES = 100_000
+_HINTS = {
+    "trials": "It belongs under [tuning].",
+    "seeds": "It belongs at the top of the file, above every [table], or with a problem or a method.",
+    "learning-rate": "Did you mean 'lr'?",
+    "eps": "Write damping, or options.eps.",
+    "betas": "A method's own keywords are written options.betas.",
+}
 
 
 class PlacedError(InputError):
@@ -62,6 +69,8 @@ class Node:
         spellings, found = {canonical(name): name for name in known}, dict[str, Node]()
         for key, node in self.items().items():
             if canonical(key) not in spellings:
+                if hint := _HINTS.get(canonical(key)):
+                    raise node.error(f"Unknown {kind} {key!r} here. {hint}")
                 raise node.error(str(UnknownNameError(kind, key, known)))
             if found.setdefault(spellings[canonical(key)], node) is not node:
                 raise node.error(f"{spellings[canonical(key)]} is given twice.")

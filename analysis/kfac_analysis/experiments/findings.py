@@ -77,9 +77,9 @@ def by_problem(findings: list[Finding]) -> dict[str, list[Finding]]:
 
 
 def target_of(rivals: list[Finding]) -> float | None:
-    """The file's target, or else the final loss of the middle method, so that more than half of them reach it."""
+    """The file's target, or else the middle method's final loss in its worst seed, so that half of them reach it."""
     if isinstance(target := rivals[0].pairing.target, int | float):
         return target
     chosen = (finding for finding in rivals if target in (None, finding.pairing.method))
-    losses = sorted(loss.value for finding in chosen if (loss := finding.final("train_loss")))
+    losses = sorted(loss.value if target else loss.high for finding in chosen if (loss := finding.final("train_loss")))
     return losses[len(losses) // 2] if losses else None

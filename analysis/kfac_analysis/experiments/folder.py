@@ -34,9 +34,11 @@ class Outcome:
     total: int
     remaining: int
     diverged: int
+    raised: int  # of those that count as diverged, how many ended in an exception
 
     def __str__(self) -> str:
-        return f"{self.total - self.remaining} of {self.total} runs have ended; {self.diverged} diverged."
+        errors = f", {self.raised} of them by an error" if self.raised else ""
+        return f"{self.total - self.remaining} of {self.total} runs have ended; {self.diverged} diverged{errors}."
 
 
 class ExperimentFolder:
@@ -118,7 +120,8 @@ class ExperimentFolder:
             hopeless = all(trials) and not runs
             total += len(trials) + (0 if hopeless else len(pairing.seeds))
             ended += [result for result in (*trials, *map(self.result, runs)) if result]
-        return Outcome(self.path, total, total - len(ended), sum(bool(result.divergence) for result in ended))
+        diverged, raised = sum(bool(run.divergence) for run in ended), sum(run.raised for run in ended)
+        return Outcome(self.path, total, total - len(ended), diverged, raised)
 
     def memory(self, settings: Settings) -> dict[str, Any] | None:
         path = self.path_of(settings) / MEMORY

@@ -93,6 +93,8 @@ def _labelled(
     section = top.get(f"{kind}s")
     if section is None or not section.value:
         raise document.error(f'Name at least one {kind}, as in {kind}s = ["..."] or [{kind}s.NAME].')
+    if isinstance(section.value, str):
+        raise section.error(f'Expected a list, as in {kind}s = ["{section.value}"].')
     if isinstance(section.value, list):
         names = [section.child(str(name), name).as_text() for name in section.value]
         tables = [(name, section.child(name, {})) for name in names]

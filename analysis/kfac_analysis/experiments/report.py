@@ -49,7 +49,10 @@ def report_experiment(folder: str | Path) -> Report:
     for setting in ("lr", "damping"):
         if any(finding.tried(setting) for finding in findings):
             drawings[f"sensitivity-{setting}"] = partial(figures.sensitivity, findings, setting, stored.plan.select)
-    return Report(str(stored.outcome()), stored.plan.to_json(), tables, drawings, unprinted=("trials", "curves"))
+    heading = str(stored.outcome())
+    if edges := list(filter(None, map(_at_an_edge, findings))):
+        heading += f" Widen search.lr before you compare, since a rate at its edge won for: {'; '.join(edges)}."
+    return Report(heading, stored.plan.to_json(), tables, drawings, unprinted=("trials", "curves"))
 
 
 def _names(finding: Finding) -> Row:
@@ -86,10 +89,15 @@ def _tuned(finding: Finding) -> str:
     pending = " so far" if len(finding.trials) < len(finding.pairing.points) else ""
     if not finding.best:
         return f"every trial diverged{pending}"
-    # A winner at an end of the range may be beaten beyond it.
+    return _spelt(finding.best[0]) + pending
+
+
+def _at_an_edge(finding: Finding) -> str | None:
+    """A winner at an end of the range may be beaten beyond it."""
     rates = [rate for rate, _ in finding.tried("lr")]
-    edges = {rates[0]: " (the lowest lr tried)", rates[-1]: " (the highest lr tried)"} if len(set(rates)) > 2 else {}
-    return _spelt(finding.best[0]) + pending + edges.get(finding.best[0].get("lr", 0), "")
+    edges = {rates[0]: "lowest", rates[-1]: "highest"} if len(set(rates)) > 2 else {}
+    edge = edges.get(finding.best[0].get("lr", 0)) if finding.best else None
+    return edge and f"{finding.pairing.method} on {finding.pairing.problem} (the {edge})"
 
 
 def _spelt(point: dict[str, Any]) -> str:
@@ -109,7 +117,7 @@ def _time_to_target(findings: list[Finding], clock: str) -> Table:
                 _names(finding) | {"target": target, "reached": f"{len(reached)} of {len(finding.runs)}"} | cells
             )
     note = (
-        "The target is a training loss: the file's, or else the one at which the middle method ended. "
+        "The target is a training loss: the file's, or else the one at which the middle method's worst seed ended. "
         f"Times are interpolated between evaluations, and inf is never. {_SPREAD}"
     )
     return Table("Time to the target", rows, note, _DIGITS)
@@ -151,7 +159,7 @@ def _trials(findings: list[Finding]) -> Table:
         | {"outcome": "diverged" if result.divergence else "best" if (point, result) == finding.best else ""}
         | ({"reason": result.divergence} if result.divergence else {})
         for finding in findings
-        for point, result in finding.trials
+        for point, result in {run.folder: (point, run) for point, run in finding.trials}.values()
     ]
     return Table("Tuning trials", rows)
 

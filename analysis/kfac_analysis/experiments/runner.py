@@ -63,10 +63,11 @@ class _Runner:
 
     def run_shard(self, index: int, count: int) -> None:
         pairings = self.folder.plan.pairings
-        for pairing in pairings:  # Results on other data are refused now, not hours into the work.
-            for settings in pairing.trials() + self.folder.runs(pairing):
-                self._stored(settings)
+        # Results on other data are refused now, not hours into the work.
+        stored = [self._stored(settings) for each in pairings for settings in each.trials() + self.folder.runs(each)]
         self.folder.create()
+        if reused := sum(bool(result and not result.raised) for result in stored):
+            self._say(f"Using {reused} stored runs. If you have changed the code behind them, choose a new --out.")
 
         trials = [(pairing, *trial) for pairing in pairings for trial in enumerate(pairing.trials(), 1)][index::count]
         runs = [(pairing, seed) for pairing in pairings for seed in pairing.seeds][index::count]

@@ -11,6 +11,7 @@ from scipy.stats import qmc
 
 from kfac_analysis.experiments.document import Node
 from kfac_analysis.experiments.options import checked_value, keyword_entries
+from kfac_analysis.training import baselines
 from kfac_analysis.training.methods import builder_of
 from kfac_analysis.training.settings import Settings
 
@@ -49,8 +50,11 @@ def _read_dimension(name: str, node: Node) -> Any:
 
 def default_space(settings: Settings) -> Space:
     """The learning rate, and a damping that is a plain number, over `DEFAULT_REACH` times their values."""
-    accepted, space = signature(builder_of(settings.method)).parameters, {}
+    builder, space = builder_of(settings.method), {}
+    accepted = signature(builder).parameters
     for name, reach in DEFAULT_REACH.items():
+        if name == "damping" and builder.__module__ == baselines.__name__:  # their epsilon hardly matters
+            continue
         centre = getattr(settings, name) or (accepted[name].default if name in accepted else None)
         if isinstance(centre, Real) and float(centre) > 0:
             space[name] = [float(centre) * factor for factor in reach]
@@ -61,7 +65,9 @@ def points(space: Space, count: int) -> list[dict[str, Any]]:
     """The start of one fixed Halton sequence, so that asking for more trials keeps the earlier ones."""
     if not (space and count):
         return []
-    shares = qmc.Halton(len(space), seed=0).random(count).tolist()
+    sequence = qmc.Halton(len(space), seed=0).random(max(count, 4)).tolist()
+    # In its own order, the first three would all miss the top of the first range.
+    shares = [*(sequence[index] for index in (2, 3, 1, 0)), *sequence[4:]][:count]
     return [{name: _at(name, space[name], share) for name, share in zip(space, row, strict=True)} for row in shares]
 
 

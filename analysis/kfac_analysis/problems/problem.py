@@ -61,6 +61,14 @@ class Problem:
     batch_size: int
     weight_decay: float = 0.0
 
+    def __post_init__(self) -> None:
+        if isinstance(self.model, nn.Module):
+            raise InputError("A Problem's model is a function that builds a fresh network, as in `lambda: Net()`.")
+        if isinstance(self.loss, type):
+            raise InputError(f"A Problem's loss is a function or an instance, as in `{self.loss.__name__}()`.")
+        if not (isinstance(self.train, Examples) and isinstance(self.held_out, Examples)):
+            raise InputError("A Problem's train and held_out are each `kfac_analysis.Examples(inputs, targets)`.")
+
     @cached_property
     def fingerprint(self) -> str:
         """Tells data sets apart, but not the rounding of generated data on different processors."""

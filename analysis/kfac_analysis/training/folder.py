@@ -89,6 +89,8 @@ class RunFolder:
             for name, value in self._identity.items()
             if stored.get(name) != value
         ]
+        if any(difference.startswith("data ") for difference in differences):
+            advice += " If the problem draws its data at random, give it a seed."
         if differences:
             raise InputError(f"{self.path} holds another run: {'; '.join(differences)}. {advice}")
 

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import replace
+from inspect import signature
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
@@ -52,7 +53,8 @@ def load_problem(name: str, data_dir: str | Path | None = None) -> Problem:
     """A registered problem, or the one that the user's `module:function` returns."""
     if not is_import_path(name):
         return PROBLEMS[name](Path(data_dir) if data_dir else None)
-    problem = imported(name)()
+    build = imported(name)
+    problem = build(Path(data_dir) if data_dir else None) if "data_dir" in signature(build).parameters else build()
     if not isinstance(problem, Problem):
         raise InputError(f"{name} returns a {type(problem).__name__}, not a kfac_analysis.Problem.")
     return problem
@@ -85,7 +87,7 @@ def _step(trainer: Trainer, one_of_many: bool) -> None:
     except Exception as error:
         if not one_of_many or isinstance(error, _DIVERGENCES):
             raise
-        raise DivergenceError(f"{RAISED} {shorten(f'{type(error).__name__}: {error}', 300)}") from error
+        raise DivergenceError(f"{RAISED} {shorten(f'{type(error).__name__}: {error}', 1000)}") from error
 
 
 def _evaluation_due(trainer: Trainer, done: int) -> bool:
