@@ -33,7 +33,8 @@ def factorise(
         # A rule may hand on an inverse that it keeps.
         attempt = _attempt(stack.rule("moments", "inverses"), damping(stack.first), like.dtype)
         attempts |= zip(stack.blocks, stack.shares(attempt), strict=True)
-        totals += [tensor.sum() for tensor in attempt.values()]
+        if not checked:
+            totals += [tensor.sum() for tensor in attempt.values()]
     usable = _finite(list(attempts.values())) if checked else map(bool, attempts.values())
     own: dict[tuple[int, int, str], Tensor] = {}  # by block, number of `EVENTS` and name
     for (block, result), good in zip(attempts.items(), usable, strict=True):
