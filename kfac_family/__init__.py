@@ -30,8 +30,8 @@ from kfac_family.optimizer import SecondOrder
 from kfac_family.part import CheckpointError, Need, Part
 from kfac_family.registries import DAMPING, ESTIMATORS, METHODS, SOLVERS, STEP_RULES
 from kfac_family.step import Step
-from kfac_family.steps.bounds import NormConstraint, TrustRegion
-from kfac_family.steps.rules import Backtracking, Grafting, Momentum, QuadraticModel, StepRule
+from kfac_family.steps.bounds import ChangeLimit, NormConstraint, TrustRegion
+from kfac_family.steps.rules import Averaging, Backtracking, Grafting, Momentum, QuadraticModel, StepRule
 from kfac_family.steps.solvers import ConjugateGradient, Direct, Solver
 from kfac_layers import ADAPTERS, Columns, adapter, mark_loss
 
@@ -52,7 +52,9 @@ __all__ = [
     "SOLVERS",
     "STEP_RULES",
     "AdamEigenbasis",
+    "Averaging",
     "Backtracking",
+    "ChangeLimit",
     "CheckpointError",
     "Cholesky",
     "Columns",

@@ -124,6 +124,11 @@ class Evaluation:
         """Whether the loss depends on a use or on a parameter."""
         return (target.edge if isinstance(target, Use) else get_gradient_edge(target)).node in self.nodes
 
+    def inner_uses(self) -> list[Use]:
+        """The uses whose outputs go into another use, or into a later step of their own."""
+        feeding = _upstream([child for use in self.uses for child, _ in use.edge.node.next_functions])
+        return [use for use in self.uses if use.edge.node in feeding or use.layout.kind == "recurrent"]
+
     def refuse_hidden_layers(self) -> None:
         if any(type(node).__name__ == "CheckpointFunctionBackward" for node in self.nodes):
             raise ValueError(
@@ -149,8 +154,11 @@ def _grad(
 
 def graph_of(outputs: Sequence[Tensor]) -> set[Any]:
     """Every autograd node that the outputs depend on."""
+    return _upstream([output.grad_fn for output in outputs])
+
+
+def _upstream(pending: list[Any]) -> set[Any]:
     nodes: set[Any] = set()
-    pending: list[Any] = [output.grad_fn for output in outputs]
     while pending:
         if (node := pending.pop()) is not None and node not in nodes:
             nodes.add(node)

@@ -34,7 +34,10 @@ class Step:
     update: Vector | None = None  # what will be added to the weights; None undoes the step
     damping: Tensor  # lambda, in the units of the curvature
     damped_exactly = False  # whether the solver added lambda to the exact curvature
+    too_long = False  # whether a rule found the direction longer than the curvature can vouch for
     headroom: Tensor | None = None  # about how far the loss could still fall
+    measured_headroom: Tensor | None = None  # the same for this batch alone, on a step that takes statistics
+    output_layers: frozenset[Layout] = frozenset()  # the blocks that feed no other
     layouts: dict[str, Layout]  # the block of each parameter, if there is an estimator
 
     def __init__(

@@ -19,7 +19,7 @@ from kfac_layers import Layout, Piece, Use
 class Blocks(Part):
     """A parameter belongs to the first estimator whose pattern matches its name."""
 
-    transient = ("parameters", "owners", "seen", "by_layout", "of_piece", "of_name", "trainable")
+    transient = ("parameters", "owners", "seen", "by_layout", "of_piece", "of_name", "trainable", "output_layers")
 
     def __init__(self, estimators: Mapping[str, Estimator], strict: bool) -> None:
         self.patterns, self.estimators, self.strict = list(estimators), list(estimators.values()), strict
@@ -27,6 +27,7 @@ class Blocks(Part):
         self.owners: dict[str, int] = {}
         self.trainable: frozenset[str] = frozenset()
         self.seen: frozenset[Layout] = frozenset()
+        self.inner: tuple[str, ...] = ()  # the parameters that were seen to feed another layer
         self._index({})
 
     def __iter__(self) -> Iterator[Block]:
@@ -79,6 +80,11 @@ class Blocks(Part):
             self.seen |= new
             self._plan()
 
+    def see_inner(self, names: Iterable[str]) -> None:
+        if new := set(names).difference(self.inner):
+            self.inner = tuple(sorted(new.union(self.inner)))
+            self._index(self.by_layout)
+
     def cover(self, names: Iterable[str]) -> None:
         """Give a block of its own to each of these parameters that has none."""
         if missing := [name for name in names if name not in self.of_name]:
@@ -122,6 +128,10 @@ class Blocks(Part):
             piece: block for block in self if block.layout.kind != plan.WHOLE for piece in block.layout.pieces
         }
         self.of_name = {name: block for block in self for name in block.layout.names}
+        inner = set(self.inner)
+        self.output_layers = frozenset(
+            layout for layout in ordered if layout.kind != plan.WHOLE and inner.isdisjoint(layout.names)
+        )
 
     def state(self) -> dict[str, Any]:
         return super().state() | {

@@ -67,6 +67,8 @@ class Preconditioner(Part):
 
         def observe(evaluation: Evaluation, tally: Tally) -> None:
             blocks.see(use.layout for use in evaluation.uses)
+            if not all(block.updates for block in blocks if block.awaited):
+                blocks.see_inner(name for use in evaluation.inner_uses() for name in use.layout.names)
             if unplaced := [name for name in wanted if name not in blocks.of_name]:
                 blocks.cover(name for name in unplaced if evaluation.reaches(subject.parameters[name]))
             targets = self._targets(evaluation, [block for block in blocks if block.awaited], like)
@@ -80,8 +82,9 @@ class Preconditioner(Part):
 
     def collect(self, tally: Tally, subject: Subject) -> Statistics:
         """The tally's results over all ranks, which also learn of each other's layers."""
-        for seen in subject.ranks.gather(self.blocks.seen):
-            self.blocks.see(seen)
+        for known in subject.ranks.gather(self.blocks.seen.union(self.blocks.inner)):
+            self.blocks.see(each for each in known if isinstance(each, Layout))
+            self.blocks.see_inner(each for each in known if isinstance(each, str))
         statistics = tally.statistics(subject.ranks, subject.like())
         self.blocks.cover(owner.names[0] for owner in statistics if isinstance(owner, Layout) and owner.kind == WHOLE)
         return statistics
@@ -124,7 +127,8 @@ class Preconditioner(Part):
         for block in due:
             block.fresh, block.damped_at = False, policy.value
 
-        step.headroom, step.precondition = self.headroom, self.apply
+        step.headroom, step.measured_headroom = self.headroom, headroom
+        step.precondition, step.output_layers = self.apply, blocks.output_layers
         step.layouts = {name: block.layout for name, block in blocks.of_name.items()}
         self.paired = [block for block in measured if isinstance(block.rule, SecantKronecker)]
         if self.paired:

@@ -49,8 +49,9 @@ class Scheduled(Policy):
 class LevenbergMarquardt(Policy):
     """Adapts lambda to rho, the change of the objective over the change that its Gauss-Newton model predicts.
 
-    Lambda is multiplied by `drop` if rho > `upper`, and by `boost` if rho < `lower`. With `reject`, a step that raises
-    the objective is undone. Rho is measured on every `every`-th step, and on each step after one outside those bounds.
+    Lambda is multiplied by `drop` if rho > `upper`, and by `boost` if rho < `lower`. It also rises if `ChangeLimit`
+    shortened the step. With `reject`, a step that raises the objective is undone. Rho is measured on every `every`-th
+    step, and on each step after one outside those bounds.
 
     With `accelerate`, the factor is squared at each repeat, up to its eighth power. Under CG, a drop instead goes
     straight to where lambda has a small part in the step, and no further.
@@ -117,6 +118,8 @@ class LevenbergMarquardt(Policy):
         if self.validate and (carried := self._carried_over(step, actual)) < self.TRUSTED:
             # One batch's verdict is noisy, so it moves lambda by one plain factor.
             move, share, self.streak = 1 if carried < 0 else max(move, -int(carried > self.HELPFUL)), None, 0
+        if step.too_long:  # the shortened step has a good rho, which says nothing for lambda
+            move, self.streak = 1, 0
         self.streak = self.streak + move if self.streak * move > 0 else move
         if move:
             self.value = min(max(self.value * self._factor(share), self.LIMITS[0]), self.LIMITS[1])

@@ -16,6 +16,7 @@ from kfac_family.methods.options import Common, checked_keywords
 from kfac_family.optimizer import SecondOrder
 from kfac_family.registries import ESTIMATORS, METHODS
 from kfac_family.steps.bounds import TRUST_FRACTION, TrustRegion, default_steps
+from kfac_family.steps.rules import AVERAGING
 
 BASES = Interval(64, first=4, ramp=2)
 
@@ -60,11 +61,12 @@ class EKFAC(SecondOrder):
     def __init__(
         self,
         model: nn.Module,
-        lr: float = 0.5,
+        lr: float = 1.0,
         damping: float | Policy = DAMPING,
-        momentum: float = 0.8,
+        momentum: float = 0.0,
         *,
         trust_region: float | TrustRegion | None = TRUST_FRACTION,
+        averaging: float = AVERAGING,
         fisher: str = "sampled",
         split: str = "trace-ratio",
         sharing: str = "expand",
@@ -76,5 +78,5 @@ class EKFAC(SecondOrder):
         **common: Unpack[Common],
     ) -> None:
         estimator = ekfac_estimator(fisher, split, sharing, statistics, inverses, decay, subsample, max_width)
-        steps = default_steps(momentum, trust_region)
+        steps = default_steps(momentum, trust_region, averaging)
         super().__init__(model, estimator, lr=lr, damping=damping, steps=steps, **common)

@@ -20,7 +20,7 @@ from kfac_family.methods.options import Common, checked_keywords, composed
 from kfac_family.optimizer import SecondOrder
 from kfac_family.registries import ESTIMATORS, METHODS
 from kfac_family.steps.bounds import TRUST_FRACTION, TrustRegion, default_steps
-from kfac_family.steps.rules import Momentum
+from kfac_family.steps.rules import AVERAGING, Momentum
 
 LARGEST_CURVATURE = 4.0
 
@@ -97,11 +97,12 @@ class KBFGS(SecondOrder):
     def __init__(
         self,
         model: nn.Module,
-        lr: float = 0.5,
+        lr: float = 1.0,
         damping: float | Policy = DAMPING,
-        momentum: float = 0.8,
+        momentum: float = 0.0,
         *,
         trust_region: float | TrustRegion | None = TRUST_FRACTION,
+        averaging: float = AVERAGING,
         memory: int | None = None,
         repair: Repair | None = None,
         statistics: int | Interval = STATISTICS,
@@ -113,7 +114,7 @@ class KBFGS(SecondOrder):
     ) -> None:
         memory = self.default_memory if memory is None else memory
         estimator = kbfgs_estimator(memory, repair, statistics, inverses, decay, subsample, max_width)
-        steps = default_steps(momentum, trust_region)
+        steps = default_steps(momentum, trust_region, averaging)
         super().__init__(model, estimator, lr=lr, damping=damping, steps=steps, **common)
 
     @classmethod

@@ -18,14 +18,14 @@ from kfac_family.methods.options import Common, checked_keywords, composed
 from kfac_family.optimizer import SecondOrder
 from kfac_family.registries import ESTIMATORS, METHODS
 from kfac_family.steps.bounds import TRUST_FRACTION, NormConstraint, TrustRegion, default_steps
-from kfac_family.steps.rules import Momentum
+from kfac_family.steps.rules import AVERAGING, Momentum
 
 # Curvature grows fast while a new network leaves its first plateau, and stale factors then let it diverge.
 STATISTICS = Interval(12, first=16, ramp=8)
 INVERSES = Interval(16, first=16, ramp=4)
 DECAY = 0.8
 PAPER_INVERSES = Interval(20, first=20)
-DAMPING = Constant(0.05, relative=True)
+DAMPING = Constant(0.04, relative=True)
 
 _SERIES = {"symmetric": SymmetricSeries, "long": LongSeries}
 
@@ -74,8 +74,9 @@ class KFAC(SecondOrder):
     Args:
         lr: The fraction of the trust region's step that is taken.
         damping: Lambda, as a number or a policy. The default is relative to the typical eigenvalue.
-        momentum: The decay of M, the average gradient.
+        momentum: The decay of M, the average gradient. The default is none, since averaging does its work.
         trust_region: A `TrustRegion` or its fraction, or None for no bound.
+        averaging: How close the weights keep to their own running average, from 0 to below 1. See `Averaging`.
         fisher: "sampled", "exact" or "empirical".
         split: How lambda enters: "trace-ratio", "square-root", or "exact" in the factors' eigenbasis.
         sharing: "expand" or "reduce", for weights that act at several positions.
@@ -91,11 +92,12 @@ class KFAC(SecondOrder):
     def __init__(
         self,
         model: nn.Module,
-        lr: float = 0.5,
+        lr: float = 1.0,
         damping: float | Policy = DAMPING,
-        momentum: float = 0.8,
+        momentum: float = 0.0,
         *,
         trust_region: float | TrustRegion | None = TRUST_FRACTION,
+        averaging: float = AVERAGING,
         fisher: str = "sampled",
         split: str = "trace-ratio",
         sharing: str = "expand",
@@ -110,7 +112,7 @@ class KFAC(SecondOrder):
         estimator = kfac_estimator(
             fisher, split, sharing, time_series, statistics, inverses, decay, subsample, max_width
         )
-        steps = default_steps(momentum, trust_region)
+        steps = default_steps(momentum, trust_region, averaging)
         super().__init__(model, estimator, lr=lr, damping=damping, steps=steps, **common)
 
     @classmethod

@@ -13,15 +13,20 @@ from kfac_family.methods.options import Common, checked_keywords, composed
 from kfac_family.optimizer import SecondOrder
 from kfac_family.recipe import Estimators
 from kfac_family.registries import ESTIMATORS, METHODS
+from kfac_family.steps.bounds import ChangeLimit
 from kfac_family.steps.rules import Backtracking, Momentum, StepRule
 from kfac_family.steps.solvers import ConjugateGradient
 
 PRECONDITIONER = kfac_estimator(statistics=1, inverses=1, decay=0.5)
 
 
-def _steps(momentum: float, line_search: bool) -> list[StepRule]:
+def _steps(momentum: float, line_search: bool, *bounds: StepRule) -> list[StepRule]:
     settings.instance("line_search", line_search, bool)
-    return [*([Momentum(momentum, debias=True)] if momentum else []), *([Backtracking()] if line_search else [])]
+    return [
+        *([Momentum(momentum, debias=True)] if momentum else []),
+        *bounds,
+        *([Backtracking()] if line_search else []),
+    ]
 
 
 @METHODS.register("newton-cg")
@@ -34,7 +39,7 @@ class NewtonCG(SecondOrder):
         lr: The first length that the line search tries.
         damping: Lambda, as a number or a policy. The default is Levenberg-Marquardt.
         momentum: The decay of an average gradient, for noisy batches.
-        preconditioner: An estimator, a registered one's name, or None.
+        preconditioner: An estimator, a registered one's name, or None. With one, `ChangeLimit` bounds the steps.
         tolerance: CG stops when its residual is this fraction of the gradient.
         max_iterations: The most products in one step.
         line_search: Whether to backtrack along d.
@@ -60,9 +65,8 @@ class NewtonCG(SecondOrder):
         if damping is None:
             damping = LevenbergMarquardt(1.0 if estimator is None else 10.0, estimator is not None, validate=True)
         solver = ConjugateGradient(tolerance, max_iterations, warm_start=0.95, progress=0.1, window=2, backtrack=True)
-        super().__init__(
-            model, estimator, lr=lr, damping=damping, solver=solver, steps=_steps(momentum, line_search), **common
-        )
+        steps = _steps(momentum, line_search, *([] if estimator is None else [ChangeLimit()]))
+        super().__init__(model, estimator, lr=lr, damping=damping, solver=solver, steps=steps, **common)
 
     @classmethod
     @checked_keywords

@@ -9,12 +9,16 @@ from kfac_family import settings, vectors
 from kfac_family.part import Need
 from kfac_family.registries import STEP_RULES
 from kfac_family.step import Step
-from kfac_family.steps.rules import Momentum, StepRule
+from kfac_family.steps.progress import Progress
+from kfac_family.steps.rules import RECENT, Averaging, Momentum, StepRule
 from kfac_family.vectors import Vector
 from kfac_layers import Layout
 
-TRUST_FRACTION = 5e-3
-LARGEST_WIDENING = 1e3
+TRUST_FRACTION, MAX_CHANGE = 0.04, 0.2
+LEAST_PACE = 1.0  # over the root of the steps: a plateau still has to be crossed
+OUTLIER = 8.0  # a direction may be this many times the usual squared length before it is shortened further
+LENGTH_DECAY, LENGTH_RANGE = 0.95, (1e-4, 1e12)
+OUTPUT_ROOM = 3.0  # the loss's curvature describes an output layer over a longer way than it does the others
 # The squared norm of one output's weights under torch's default initialisation.
 USUAL_ROW = 1 / 3
 
@@ -41,17 +45,17 @@ class NormConstraint(StepRule):
 class TrustRegion(StepRule):
     """Shortens the direction P by bounds, none of which depends on the scale of the loss.
 
-    The learning rate acts afterwards, so that a schedule always takes effect.
+    The first three are shares of the headroom, how far the loss could still fall. They hold for the usual length of P
+    and not for each one, so that a hard batch counts for more than an easy one. A momentum of beta multiplies them by
+    (1 - beta) / (1 + beta), as it does the noise. The learning rate acts afterwards, so a schedule always takes effect.
 
     Args:
-        fraction: `<P, M>` is at most this fraction of how far the loss could still fall.
-        patience: After this many steps the fraction falls as 1 / steps, since noise takes over. None keeps it.
-        max_change: Each block of P is at most this fraction of the block's weights, or of their usual initial
-            size. Curvature says nothing of larger moves, and is close to zero in a deep network that is new.
-        growth: How fast the fraction widens while each new gradient keeps more than half of the last direction's
-            slope, as it does where there is little noise. It never falls below `fraction` for this reason.
-        max_gain: The fall that P's slope promises is at most this share of how far the loss could fall. More is a
-            sign that the factors miss curvature, as those from a batch much smaller than the width do.
+        fraction: The most that P's squared length in the curvature's norm may be.
+        max_gain: The most that P's slope may promise. The promise is mostly noise once the batch is small.
+        pace: The slope may promise this many times what the loss has lately lost while the run grew by a factor of e.
+            So the steps shorten when noise takes over. None does not follow the loss.
+        max_change: Each block of P is at most this fraction of the block's weights, or of their usual initial size;
+            an output layer three times that. Curvature says nothing of larger moves, and a new network has little.
     """
 
     needs = Need.STATISTICS
@@ -59,64 +63,95 @@ class TrustRegion(StepRule):
     def __init__(
         self,
         fraction: float = TRUST_FRACTION,
-        patience: int | None = 100,
-        max_change: float | None = 0.2,
-        growth: float = 0.2,
-        max_gain: float | None = 0.35,
+        *,
+        max_gain: float = 2.5,
+        pace: float | None = 2.0,
+        max_change: float | None = MAX_CHANGE,
     ) -> None:
         self.fraction = settings.positive("trust_region", fraction)
-        self.patience = None if patience is None else settings.count("patience", patience)
+        self.max_gain = settings.positive("max_gain", max_gain)
+        self.pace = None if pace is None else settings.positive("pace", pace)
         self.max_change = None if max_change is None else settings.positive("max_change", max_change)
-        self.growth = settings.number("growth", growth)
-        self.max_gain = None if max_gain is None else settings.positive("max_gain", max_gain)
-        self.direction: Vector = {}
-        self.length: Tensor | None = None
-        self.widening: Tensor | float = 1.0
+        self.progress = Progress()
+        self.gain: Tensor | float = self.max_gain  # what the slope may promise now
+        self.usual_length: Tensor | None = None
 
     def shape_update(self, step: Step, update: Vector) -> Vector:
         if step.headroom is None:
             return update
-        fraction = self.fraction / max(1, step.index / self.patience if self.patience else 1)
-        length = vectors.dot(step.direction, step.signal)
-        # The squared length that the other bounds leave; widening past it would only be stored up for a bad moment.
-        most = (
-            length
-            if self.max_gain is None
-            else length.clamp(max=(self.max_gain * step.headroom / length).square() * length)
-        )
-        bound = fraction * step.headroom
-        scale = _shrinking(torch.minimum(bound * self._widening(step, length, most / bound), most), length)
+        if self.pace is not None and step.measured_headroom is not None:
+            self.progress.observe(step.index + 1, step.measured_headroom)
+            pace = self.progress.pace().clamp(min=LEAST_PACE / (step.index + 1) ** 0.5)
+            self.gain = (self.pace * pace).clamp(max=self.max_gain)
+        length = self._smoothed(vectors.dot(step.direction, step.signal) / step.headroom, step.index)
+        if momentum := max(group.get("momentum", 0.0) for group, _ in step.groups):
+            length = length * ((1 + momentum) / (1 - momentum))
+        scale = torch.minimum((self.fraction / length).sqrt_(), self.gain / length).clamp_(max=1)
         step.scaled_by(scale)
         if self.max_change is None:
             return vectors.scaled(update, scale)
-        together, usual = _grouping(tuple(step.layouts[name] for name in update), step.like.device, step.like.dtype)
-        weights = [step.origin[name].to(step.like.dtype) for name in update]
-        room = torch.maximum(together @ vectors.squared_norms(weights), usual) * self.max_change**2
-        limits = _shrinking(room, together @ vectors.squared_norms([step.direction[name] for name in update]))
+        limits = _change_limits(step, {name: step.direction[name] for name in update}, self.max_change)
         step.count("parameters_limited", limits < scale)
         return vectors.scaled_each(update, torch.minimum(limits, scale))
 
-    def _widening(self, step: Step, length: Tensor, useful: Tensor) -> Tensor | float:
-        if self.growth and self.length is not None:
-            kept = vectors.dot(step.gradient, vectors.recalled(self.direction, step.gradient)) / self.length
-            change = kept.nan_to_num().clamp(-1, 1).sub(0.5).mul(self.growth).exp()
-            self.widening = torch.fmin(change * self.widening, useful).clamp(1, LARGEST_WIDENING)
-        if self.growth:
-            self.direction, self.length = step.direction, length
-        return self.widening
+    def _smoothed(self, length: Tensor, index: int) -> Tensor:
+        length = length.nan_to_num_().clamp_(*LENGTH_RANGE)
+        usual, weight = self.usual_length, max(1 - LENGTH_DECAY, RECENT / (index + 1))
+        self.usual_length = (
+            length if usual is None or weight >= 1 else usual.lerp(torch.minimum(length, OUTLIER * usual), weight)
+        )
+        return torch.maximum(self.usual_length, length / OUTLIER)
+
+
+@STEP_RULES.register("change-limit")
+class ChangeLimit(StepRule):
+    """Shortens the whole update until no inner layer moves by more than `max_change` of its weights' norm.
+
+    Weights smaller than their usual initial size count as that large. Output layers may move by any amount.
+    """
+
+    needs = Need.STATISTICS
+
+    def __init__(self, max_change: float = MAX_CHANGE) -> None:
+        self.max_change = settings.positive("max_change", max_change)
+
+    def shape_update(self, step: Step, update: Vector) -> Vector:
+        limits = _change_limits(step, update, self.max_change, torch.inf)
+        step.count("parameters_limited", limits < 1)
+        step.scaled_by(scale := limits.min())
+        step.too_long = bool(scale < 1)
+        return vectors.scaled(update, scale) if step.too_long else update
+
+
+def _change_limits(step: Step, move: Vector, max_change: float, output_room: float = OUTPUT_ROOM) -> Tensor:
+    """For each parameter, the share of the move that keeps its block within `max_change`."""
+    layouts = tuple(step.layouts[name] for name in move)
+    together, usual, reach = _grouping(layouts, step.output_layers, output_room, step.like.device, step.like.dtype)
+    weights = [step.origin[name].to(step.like.dtype) for name in move]
+    room = torch.maximum(together @ vectors.squared_norms(weights), usual) * (reach * max_change**2)
+    return _shrinking(room, together @ vectors.squared_norms(list(move.values())))
 
 
 @lru_cache(maxsize=8)
-def _grouping(layouts: tuple[Layout, ...], device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """For parameters with these layouts: which pairs share a block, and each block's usual squared norm."""
+def _grouping(
+    layouts: tuple[Layout, ...],
+    output_layers: frozenset[Layout],
+    output_room: float,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For parameters with these layouts: which pairs share a block, its usual squared norm, and its squared reach."""
     numbers = {layout: number for number, layout in enumerate(layouts)}
     blocks = torch.tensor([numbers[layout] for layout in layouts], device=device)
     usual = [layout.groups * layout.outputs * USUAL_ROW for layout in layouts]
-    return (blocks[:, None] == blocks).to(dtype), torch.tensor(usual, device=device, dtype=dtype)
+    reach = [output_room**2 if layout in output_layers else 1.0 for layout in layouts]
+    sizes = torch.tensor([usual, reach], device=device, dtype=dtype)
+    return (blocks[:, None] == blocks).to(dtype), sizes[0], sizes[1]
 
 
-def default_steps(momentum: float, trust_region: float | TrustRegion | None) -> list[StepRule]:
-    """Momentum, then a trust region given as its fraction or whole."""
-    if trust_region is None:
-        return [Momentum(momentum)]
-    return [Momentum(momentum), trust_region if isinstance(trust_region, TrustRegion) else TrustRegion(trust_region)]
+def default_steps(momentum: float, trust_region: float | TrustRegion | None, averaging: float) -> list[StepRule]:
+    """Momentum, a trust region given as its fraction or whole, and averaging."""
+    steps: list[StepRule] = [Momentum(momentum)]
+    if trust_region is not None:
+        steps.append(trust_region if isinstance(trust_region, TrustRegion) else TrustRegion(trust_region))
+    return [*steps, Averaging(averaging)]

@@ -1,5 +1,6 @@
 """From a direction to an update."""
 
+from collections import defaultdict
 from typing import Any, ClassVar
 
 import torch
@@ -9,6 +10,9 @@ from kfac_family.part import Need, Part
 from kfac_family.registries import STEP_RULES
 from kfac_family.step import Step
 from kfac_family.vectors import Vector
+
+AVERAGING = 0.75
+RECENT = 8.0  # a running average looks back over one step in this many of the run
 
 
 class StepRule(Part):
@@ -61,6 +65,36 @@ class Momentum(StepRule):
                 self.average |= averages
                 signal |= averages
         step.signal = signal
+
+
+@STEP_RULES.register("averaging")
+class Averaging(StepRule):
+    """Keeps the weights at `share` of the way from the plain iterate z to its running average x.
+
+    The updates move z, and step t moves x by `min(1, recent / t)` of the way to z. This takes out noise as a falling
+    learning rate would, without knowing the last step (Defazio et al., 2024). A change of `lr` rescales z - x.
+    """
+
+    def __init__(self, share: float = AVERAGING, recent: float = RECENT) -> None:
+        self.share, self.recent = settings.fraction("averaging", share), settings.positive("recent", recent)
+        self.ahead: Vector = {}  # z - x before x followed, which left `kept` of it for each unit of the learning rate
+        self.kept: dict[str, float] = {}
+
+    def shape_update(self, step: Step, update: Vector) -> Vector:
+        if not self.share:
+            return update
+        follows, result = min(1.0, self.recent / (step.index + 1)), dict(update)
+        for group, part in step.by_group(update):
+            rate, alike = float(group["lr"]), defaultdict[float, Vector](dict)
+            for name, tensor in part.items():
+                alike[self.kept.get(name, 0.0) * rate][name] = tensor
+            for kept, own in alike.items():
+                self.ahead |= vectors.added(own, self.ahead, kept) if kept else own
+            self.kept |= dict.fromkeys(part, (1 - follows) / rate if rate else 0.0)
+            moves = torch._foreach_mul(list(part.values()), 1 - self.share)
+            torch._foreach_add_(moves, [self.ahead[name] for name in part], alpha=self.share * follows)
+            result |= zip(part, moves, strict=True)
+        return result
 
 
 @STEP_RULES.register("grafting")
@@ -119,7 +153,7 @@ class QuadraticModel(StepRule):
 
     needs = Need.CURVATURE
     excludes: ClassVar[dict[str, str]] = {
-        "Momentum": "it chooses the momentum itself",
+        **dict.fromkeys(("Momentum", "Averaging"), "it chooses the momentum itself"),
         **dict.fromkeys(("NormConstraint", "TrustRegion", "Grafting"), "both set the length of the step"),
     }
 

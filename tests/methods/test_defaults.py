@@ -44,37 +44,6 @@ def test_steps_ignore_the_scale_and_the_constant_of_the_loss(method, factor, con
     assert error(changed, trajectory(method, model, loss)) < 1e-6
 
 
-@pytest.mark.parametrize(
-    ("fraction", "patience", "max_change"), [(1e-3, None, None), (1e-2, 2, None), (1e3, None, 0.02)]
-)
-def test_trust_region_follows_its_formula(fraction, patience, max_change, device):
-    model, x, y = oracles.classification(device=device)
-    closure = oracles.cross_entropy(model, x, y)
-    region = kf.TrustRegion(fraction, patience, max_change, growth=0.0, max_gain=0.04 if patience else None)
-    bounded, free = (
-        kf.KFAC(model, lr, 0.01, 0.0, trust_region=rule, fisher="exact") for lr, rule in [(0.0, region), (0.0, None)]
-    )
-    for _ in range(6):
-        bounded.step(closure)
-        free.step(closure)
-    start, loss = oracles.weights(model), closure()
-    gradient = torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()))])
-    free.param_groups[0]["lr"], bounded.param_groups[0]["lr"] = 1.0, 0.3
-    direction = -oracles.update_of(free, model, closure)
-    oracles.set_weights(model, start)
-
-    allowed = fraction / (6 / patience if patience else 1) * loss.detach()
-    expected = direction * (allowed / (direction @ gradient)).sqrt().clamp(max=1)
-    if patience:
-        expected *= (0.04 * loss.detach() / (expected @ gradient)).clamp(max=1)
-    layers = [layer for layer in model if isinstance(layer, nn.Linear)]
-    for layer, part in zip(layers, expected.split([len(oracles.weights(layer)) for layer in layers]), strict=True):
-        size = oracles.weights(layer).norm().clamp(min=(layer.out_features / 3) ** 0.5)
-        part *= 1 if max_change is None else (max_change * size / part.norm()).clamp(max=1)
-    assert expected.norm() < 0.9 * direction.norm()
-    assert error(oracles.update_of(bounded, model, closure), -0.3 * expected) < 1e-9
-
-
 def test_ekfac_starts_as_kfac_with_the_same_factored_damping(device):
     model, x, y = regression(device)
     updates = [
@@ -94,14 +63,14 @@ def test_noisy_pairs_do_not_freeze_a_norm_layer(method):
         assert rule.outputs.solve(rule.learnt["outputs"], torch.ones(8, 1, 1)).min() > 0.24
 
 
-def test_trust_region_widens_where_there_is_no_noise():
+def test_a_problem_without_noise_is_solved_exactly():
     x = torch.randn(256, 10) * torch.logspace(0, 1, 10)
     y, model = x @ torch.randn(10, 3) + torch.randn(256, 3), nn.Linear(10, 3)
     opt = kf.KFAC(model)
     for _ in range(120):
         opt.step(lambda: F.mse_loss(model(x), y))
     solution = torch.linalg.lstsq(F.pad(x, (0, 1), value=1.0), y).solution.T
-    assert error(torch.cat([model.weight, model.bias[:, None]], dim=1).detach(), solution) < 1e-2
+    assert error(torch.cat([model.weight, model.bias[:, None]], dim=1).detach(), solution) < 1e-4
 
 
 def composite_losses():
@@ -143,12 +112,3 @@ def test_a_head_that_sits_out_the_due_steps_is_still_factorised(method):
         opt.step(lambda head=heads[index % 2]: F.mse_loss(head(x), y))
         seen.append(opt.preconditioner.blocks.of_name["1.weight"].rule.inverses["inputs"] if index else None)
     assert seen[-1] is not seen[-9]
-
-
-def test_a_low_rate_does_not_store_up_a_wide_trust_region():
-    model, x, y = regression("cpu")
-    opt = kf.KFAC(model, lr=1e-4)
-    for _ in range(80):
-        opt.step(lambda: F.mse_loss(model(x), y))
-    region = opt.recipe.rules[-1]
-    assert region.widening * region.fraction <= region.max_gain  # the geometric mean of the two other bounds

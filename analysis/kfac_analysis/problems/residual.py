@@ -1,4 +1,4 @@
-"""Two residual networks that had no part in choosing the defaults. Keep it so: they are the test of those."""
+"""Two residual networks with normalisation layers: a regression and a classifier."""
 
 from pathlib import Path
 

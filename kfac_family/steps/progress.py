@@ -1,0 +1,43 @@
+"""How fast the loss is still falling."""
+
+from math import log
+
+import torch
+from torch import Tensor
+
+from kfac_family.part import Part
+
+RECENCY = 3  # the last fifth of a run has half the weight
+
+
+class Progress(Part):
+    """A running least-squares line through log(headroom) over log(steps).
+
+    The measurement at step t that follows one at step s has the weight t^3 - s^3.
+    """
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.mean: Tensor | None = None
+        self.scatter: Tensor | float = 0.0
+        self.squared_weights = 0.0
+
+    def observe(self, steps: int, headroom: Tensor) -> None:
+        weight, self.steps = 1 - (self.steps / steps) ** RECENCY, steps
+        height = headroom.clamp(min=torch.finfo(headroom.dtype).tiny).log()
+        point = torch.stack([torch.full_like(height, log(steps)), height])
+        mean = point if self.mean is None else self.mean
+        self.mean = mean.lerp(point, weight)
+        self.scatter = (1 - weight) * (self.scatter + weight * torch.outer(point - mean, point - mean))
+        self.squared_weights = (1 - weight) ** 2 * self.squared_weights + weight**2
+
+    def pace(self) -> Tensor:
+        """The exponent p of headroom ~ steps^-p, plus its standard error so that noise does not look like a stall.
+
+        It is infinite after a single measurement.
+        """
+        assert isinstance(self.scatter, Tensor)
+        run, joint, _, rise = self.scatter.flatten()
+        slope = joint / run
+        error = ((rise / run - slope.square()).clamp(min=0) * self.squared_weights).sqrt()
+        return (error - slope).nan_to_num(torch.inf)

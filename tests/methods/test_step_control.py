@@ -1,0 +1,169 @@
+"""The trust region, the limit on each layer's change and averaging, against their formulas."""
+
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import kfac_family as kf
+import oracles
+from kfac_family.steps.progress import Progress
+from oracles import error
+
+
+class Spy(kf.StepRule):
+    """Shows the step as the rules before it left it."""
+
+    transient = ("seen",)
+
+    def shape_update(self, step, update):
+        self.seen = step, flat(update)
+        return update
+
+
+def flat(vector):
+    return torch.cat([part.flatten() for part in vector.values()])
+
+
+def fitted_pace(steps, headrooms):
+    """Minus the slope of the weighted least-squares line, plus its standard error."""
+    weights = np.diff([0, *steps] ** np.array(3)) / steps[-1] ** 3
+    x, y = np.log(steps), np.log(headrooms)
+    line = np.polyfit(x, y, 1, w=weights**0.5)
+    residual, spread = weights @ (y - np.polyval(line, x)) ** 2, weights @ (x - weights @ x) ** 2
+    return (residual / spread * (weights @ weights)) ** 0.5 - line[0]
+
+
+def test_progress_is_the_slope_of_a_weighted_fit(device):
+    steps, progress = [1, 2, 3, 5, 9, 21, 33, 45], Progress()
+    headrooms = 7 * np.array(steps) ** -0.4 * np.random.default_rng(0).uniform(0.8, 1.2, len(steps))
+    for step, headroom in zip(steps, headrooms, strict=True):
+        progress.observe(step, torch.tensor(headroom, device=device))
+        assert (progress.pace() > 1e30) == (step == 1)
+    assert float(progress.pace()) == pytest.approx(fitted_pace(steps, headrooms))
+
+
+@pytest.mark.parametrize(
+    ("settings", "momentum", "binding"),
+    [
+        ({"fraction": 1e-3}, 0.0, "fraction"),
+        ({"fraction": 1e-3}, 0.8, "fraction"),
+        ({"fraction": 9.0, "max_gain": 0.05, "pace": None}, 0.0, "gain"),
+        ({"fraction": 9.0, "pace": 0.3}, 0.5, "gain"),
+        ({"fraction": 9.0, "max_change": 0.01}, 0.0, "change"),
+    ],
+)
+def test_trust_region_follows_its_formula(settings, momentum, binding, device):
+    model, x, y = oracles.classification(device=device)
+    settings = {"max_gain": 2.5, "pace": 2.0, "max_change": None} | settings
+    rules = [kf.Momentum(momentum), kf.TrustRegion(**settings), Spy()]
+    opt = kf.SecondOrder(model, kf.ESTIMATORS["kfac"](statistics=3), lr=0.3, damping=0.01, steps=rules)
+    layers, bound_by = [layer for layer in model if isinstance(layer, nn.Linear)], set()
+    steps, losses, headroom, usual, gain = [], [], None, None, settings["max_gain"]
+    for t in range(1, 180 if binding == "fraction" and not momentum else 30):
+        sizes = [oracles.weights(layer).norm().clamp(min=(layer.out_features / 3) ** 0.5) for layer in layers]
+        rows = torch.randint(len(x), (6,))
+        loss = float(opt.step(oracles.cross_entropy(model, x[rows], y[rows])))
+        step, update = opt.recipe.rules[-1].seen
+        if t % 3 == 1:
+            steps, losses, headroom = [*steps, t], [*losses, loss], (loss + (headroom or loss)) / 2
+            if settings["pace"] and t > 1:
+                gain = min(settings["max_gain"], settings["pace"] * max(fitted_pace(steps, losses), t**-0.5))
+        length = max(1e-4, float(flat(step.direction) @ flat(step.signal)) / headroom)
+        usual = length if t <= 8 else usual + max(0.05, 8 / t) * (min(length, 8 * usual) - usual)
+        length = max(usual, length / 8) * (1 + momentum) / (1 - momentum)
+        scales = {"none": 1, "fraction": (settings["fraction"] / length) ** 0.5, "gain": gain / length}
+        parts = flat(step.direction).split([len(oracles.weights(layer)) for layer in layers])
+        expected = []
+        for layer, size, part in zip(layers, sizes, parts, strict=True):
+            if settings["max_change"]:
+                scales["change"] = float(settings["max_change"] * size / part.norm()) * (1 + 2 * (layer is layers[-1]))
+            bound_by.add(min(scales, key=scales.get))
+            expected.append(-0.3 * min(scales.values()) * part)
+        assert error(update, torch.cat(expected)) < 1e-6
+    assert binding in bound_by
+
+
+def plain(model, rule, **options):
+    """The estimator is nothing but its damping, so the direction is the gradient."""
+    estimator = kf.Estimator(kf.GradientMoments(), kf.Entrywise(power=0), fallback=kf.Entrywise(power=0))
+    return kf.SecondOrder(model, estimator, lr=0.1, damping=1.0, steps=[rule], **options)
+
+
+def test_averaging_is_the_schedule_free_recursion(device):
+    model, x, y = oracles.classification(device=device)
+    twin, opt = deepcopy(model), plain(model, kf.Averaging(0.7, recent=3))
+    average = iterate = weights = oracles.weights(model)
+    for t in range(1, 20):
+        opt.step(oracles.cross_entropy(model, x, y))
+        oracles.set_weights(twin, weights)
+        gradient = torch.autograd.grad(oracles.cross_entropy(twin, x, y)(), list(twin.parameters()))
+        iterate = iterate - 0.1 * nn.utils.parameters_to_vector(gradient)
+        average = average + min(1, 3 / t) * (iterate - average)
+        weights = 0.3 * iterate + 0.7 * average
+        assert error(oracles.weights(model), weights) < 1e-12
+
+
+def test_averaging_follows_the_rate_at_once_and_leaves_idle_parameters_alone():
+    model, x = nn.ModuleList([nn.Linear(3, 1), nn.Linear(3, 1)]).double(), torch.randn(8, 3).double()
+    opt = plain(model, kf.Averaging(recent=1))
+    for index in range(9):
+        idle = oracles.weights(model[1 - index % 2])
+        opt.step(lambda index=index: model[index % 2](x).square().mean())
+        assert torch.equal(oracles.weights(model[1 - index % 2]), idle)
+    updates = []
+    for rate in (0.1, 0.025, 0.0):
+        copy, again = deepcopy((model, opt))
+        again.param_groups[0]["lr"] = rate
+        updates.append(oracles.update_of(again, copy, lambda copy=copy: (copy[0](x) + copy[1](x)).square().mean()))
+    assert error(4 * updates[1], updates[0]) < 1e-12
+    assert not updates[2].any()
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.skipped, self.trunk = (nn.Linear(4, 4) for _ in range(4))
+        self.cell, self.offset = nn.GRU(4, 4), nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        shared = self.trunk(x).tanh()
+        skipped = self.skipped(shared)
+        return self.first(shared) + self.second(skipped.relu()) + skipped + self.cell(shared)[0] + self.offset
+
+
+def test_output_layers_are_those_that_feed_no_other():
+    model, x = Branches(), torch.randn(5, 6, 4)
+    opt, resumed = kf.KFAC(model), kf.KFAC(model)
+    opt.step(lambda: F.mse_loss(model(x), x))
+    resumed.load_state_dict(opt.state_dict())
+    for each in (opt, resumed):
+        names = {layout.names[0] for layout in each.preconditioner.blocks.output_layers}
+        assert names == {"first.weight", "second.weight"}
+
+
+def test_change_limit_keeps_the_direction_and_raises_lambda(device):
+    model, x, y = oracles.classification(device=device)
+    layers = [layer for layer in model if isinstance(layer, nn.Linear)]
+    sizes = [oracles.weights(layer).norm().clamp(min=(layer.out_features / 3) ** 0.5) for layer in layers]
+    updates, values = [], []
+    for max_change in (1e9, 1e-3):
+        copy, policy = deepcopy(model), kf.LevenbergMarquardt(1.0)
+        opt = kf.SecondOrder(copy, kf.ESTIMATORS["kfac"](), lr=0.1, damping=policy, steps=[kf.ChangeLimit(max_change)])
+        updates.append(oracles.update_of(opt, copy, oracles.cross_entropy(copy, x, y)))
+        values.append(opt.recipe.damping.value)
+    parts = updates[0].split([len(oracles.weights(layer)) for layer in layers])
+    largest = max(part.norm() / size for part, size in zip(parts[:-1], sizes, strict=False))
+    assert error(updates[1], updates[0] * 1e-3 / largest) < 1e-9
+    assert values[0] < 1 < values[1]
+
+
+def test_newton_keeps_the_weights_under_batch_norm_from_leaping():
+    model = nn.Sequential(nn.Linear(20, 30), nn.BatchNorm1d(30), nn.ReLU(), nn.Linear(30, 10))
+    opt = kf.NewtonCG(model, damping=kf.LevenbergMarquardt(1e-2, relative=True))
+    x, y, before = torch.randn(16, 20), torch.randint(10, (16,)), oracles.weights(model[0])
+    opt.step(lambda: F.cross_entropy(model(x), y))
+    assert 0 < (oracles.weights(model[0]) - before).norm() <= 0.2001 * max(before.norm(), 10**0.5)
