@@ -46,7 +46,9 @@ def test_text_models_predict_the_next_character_without_seeing_it(small_text, na
     assert not torch.allclose(before[:, 10:], after[:, 10:])
 
 
-@pytest.mark.parametrize("name", ["mnist-cnn", "adding-rnn", "shakespeare-lstm", "shakespeare-transformer"])
+@pytest.mark.parametrize(
+    "name", ["mnist-cnn", "mnist-gru", "adding-rnn", "shakespeare-lstm", "shakespeare-transformer"]
+)
 def test_the_loss_is_a_mean_over_examples_and_reaches_every_parameter(small_mnist, name):
     (small_mnist / "input.txt").write_text("abcdefg" * 200)
     problem = PROBLEMS[name](small_mnist)
@@ -76,6 +78,17 @@ def test_the_resnet_is_judged_on_portraits_that_it_never_saw(monkeypatch):
     assert not torch.isin(*shown).any()
     assert torch.equal(torch.cat(shown) // 10, torch.cat([problem.train.targets, problem.held_out.targets]).float())
     assert problem.model()(problem.train.inputs[:3]).shape == (3, 40)
+
+
+def test_inpainting_hides_the_middle_and_holds_out_whole_people(monkeypatch):
+    numbered = torch.arange(400.0)[:, None, None].expand(400, 64, 64)
+    monkeypatch.setattr(published, "olivetti", lambda data_dir: numbered)
+    problem = PROBLEMS["faces-inpainting"](None)
+    people = (problem.held_out.targets.mean((1, 2, 3)) * numbered.std() + 199.5).round() // 10
+    assert people.unique().tolist() == list(range(32, 40))
+    batch = problem.train[:3]
+    assert torch.equal(batch.inputs, batch.targets * nn.functional.pad(torch.zeros(10, 10), [7] * 4, value=1))
+    assert problem.model()(batch.inputs).shape == batch.targets.shape
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,48 @@
+"""Two problems that had no part in choosing the defaults. Keep it so: they are the test of those."""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from kfac_analysis.data import generated, published
+from kfac_analysis.problems.problem import PROBLEMS, Examples, Problem
+
+CROPS, HOLE = 50, slice(7, 17)
+
+
+class RowReader(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.gru = nn.GRU(28, 96, batch_first=True)
+        self.head = nn.Linear(96, 10)
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.gru(images)[0][:, -1])
+        return logits
+
+
+@PROBLEMS.register("mnist-gru")
+def mnist_gru(data_dir: Path | None) -> Problem:
+    """A GRU classifies MNIST, a row at a time"""
+    train, held_out = (Examples(*split) for split in published.labelled_mnist(data_dir))
+    return Problem(RowReader, F.cross_entropy, train, held_out, batch_size=128)
+
+
+def _hourglass() -> nn.Sequential:
+    down = [nn.Conv2d(1, 16, 4, 2, 1), nn.SiLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.SiLU()]
+    across = [nn.Conv2d(32, 32, 3, padding=1), nn.SiLU(), nn.Conv2d(32, 32, 3, padding=1), nn.SiLU()]
+    return nn.Sequential(
+        *down, *across, nn.ConvTranspose2d(32, 16, 4, 2, 1), nn.SiLU(), nn.ConvTranspose2d(16, 1, 4, 2, 1)
+    )
+
+
+@PROBLEMS.register("faces-inpainting")
+def faces_inpainting(data_dir: Path | None) -> Problem:
+    """A convolutional hourglass fills a hole in a face"""
+    crops = generated.faces(published.olivetti(data_dir), CROPS).view(-1, 1, 25, 25)[..., :24, :24].contiguous()
+    holed = crops.clone()
+    holed[..., HOLE, HOLE] = 0
+    examples, held_out = Examples(holed, crops), torch.arange(len(crops)) >= len(crops) * 4 // 5
+    return Problem(_hourglass, F.mse_loss, examples[~held_out], examples[held_out], batch_size=64)
