@@ -93,7 +93,7 @@ class Guard:
     def diagnostics(self) -> dict[str, float]:
         return {
             name: float(sum(events.sum() for events in value) if isinstance(value, list) else value)
-            for name, value in ({"step_scale": 1.0, "skipped": False} | self.figures).items()
+            for name, value in ({"step_scale": 1.0, "skipped": False, "rejected": False} | self.figures).items()
         }
 
     def _note_rejection(self, step: Step) -> None:

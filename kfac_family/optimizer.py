@@ -122,6 +122,8 @@ class SecondOrder(torch.optim.Optimizer):
         for rule in recipe.rules:
             step.update = step.update and rule.shape_update(step, step.update)
         recipe.damping.adapt(step)
+        for rule in recipe.rules if step.update is None else ():
+            rule.rejected()
         return inverses
 
     def record(self, closure: Closure | None = None) -> AbstractContextManager[None]:

@@ -1,11 +1,13 @@
 """What every part of an optimizer shares: declared needs, and state that saves itself."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import Flag, auto
 from itertools import zip_longest
 from typing import Any, ClassVar
 
 from torch import Tensor
+
+_PLAIN = frozenset({bool, int, float, str, type(None), Tensor})
 
 
 class Need(Flag):
@@ -51,13 +53,16 @@ class Part:
             if name != "__part__":
                 setattr(self, name, _decode(state[name], getattr(self, name, None), place))
 
-    def parts(self, idle: bool = False) -> Iterator["Part"]:
+    def parts(self, idle: bool = False) -> list["Part"]:
         """This part and those inside it; with `idle`, even those that no step changes."""
-        yield self
+        found = [self]
         for value in vars(self).values():
-            for inner in value.values() if type(value) is dict else value if type(value) is list else (value,):
-                if isinstance(inner, Part):
-                    yield from inner.parts(idle)
+            if (kind := type(value)) in _PLAIN:
+                continue
+            for inner in value.values() if kind is dict else value if kind is list else (value,):
+                if type(inner) is not Tensor and isinstance(inner, Part):
+                    found += inner.parts(idle)
+        return found
 
     def __repr__(self) -> str:
         shown = (
@@ -87,7 +92,7 @@ def _encode(value: Any, where: str) -> Any:
         return {key: _encode(inner, where) for key, inner in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_encode(inner, where) for inner in value)
-    if value is None or isinstance(value, Tensor) or type(value) in (bool, int, float, str):
+    if type(value) in _PLAIN or isinstance(value, Tensor):
         return value
     raise TypeError(f"{where} holds a {type(value).__name__}, which cannot be saved. Name it in `transient`.")
 

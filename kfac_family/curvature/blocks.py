@@ -33,12 +33,9 @@ class Blocks(Part):
     def __iter__(self) -> Iterator[Block]:
         return iter(self.by_layout.values())
 
-    def parts(self, idle: bool = False) -> Iterator[Part]:
-        yield self
-        for estimator in self.estimators:
-            yield from (estimator if idle else estimator.source).parts(idle)
-        for block in self:
-            yield from block.parts(idle)
+    def parts(self, idle: bool = False) -> list[Part]:
+        inside = [*(estimator if idle else estimator.source for estimator in self.estimators), *self]
+        return [self, *(part for each in inside for part in each.parts(idle))]
 
     def estimator(self, block: Block) -> Estimator:
         return self.estimators[block.owner]

@@ -67,7 +67,7 @@ class Preconditioner(Part):
 
         def observe(evaluation: Evaluation, tally: Tally) -> None:
             blocks.see(use.layout for use in evaluation.uses)
-            if not all(block.updates for block in blocks if block.awaited):
+            if self.tracks_headroom:
                 blocks.see_inner(name for use in evaluation.inner_uses() for name in use.layout.names)
             if unplaced := [name for name in wanted if name not in blocks.of_name]:
                 blocks.cover(name for name in unplaced if evaluation.reaches(subject.parameters[name]))

@@ -22,7 +22,7 @@ from kfac_family.steps.rules import AVERAGING, Momentum
 
 # Curvature grows fast while a new network leaves its first plateau, and stale factors then let it diverge.
 STATISTICS = Interval(12, first=16, ramp=8)
-INVERSES = Interval(16, first=16, ramp=4)
+INVERSES = Interval(24, first=16, ramp=4)
 DECAY = 0.8
 PAPER_INVERSES = Interval(20, first=20)
 DAMPING = Constant(0.04, relative=True)

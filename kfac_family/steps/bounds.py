@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kfac_family import settings, vectors
+from kfac_family.curvature.plan import WHOLE
 from kfac_family.part import Need
 from kfac_family.registries import STEP_RULES
 from kfac_family.step import Step
@@ -18,13 +19,10 @@ TRUST_FRACTION, MAX_CHANGE = 0.04, 0.2
 LEAST_PACE = 1.0  # over the root of the steps: a plateau still has to be crossed
 OUTLIER = 8.0  # a direction may be this many times the usual squared length before it is shortened further
 LENGTH_DECAY, LENGTH_RANGE = 0.95, (1e-4, 1e12)
+PEAK_DECAY, OVER_PEAK = 0.75, 4.0
 OUTPUT_ROOM = 3.0  # the loss's curvature describes an output layer over a longer way than it does the others
 # The squared norm of one output's weights under torch's default initialisation.
 USUAL_ROW = 1 / 3
-
-
-def _shrinking(bound: Tensor | float, squared_length: Tensor) -> Tensor:
-    return torch.where(squared_length > bound, (bound / squared_length).sqrt(), 1.0)
 
 
 @STEP_RULES.register("norm-constraint")
@@ -36,7 +34,7 @@ class NormConstraint(StepRule):
 
     def shape_update(self, step: Step, update: Vector) -> Vector:
         lengths = [-float(group["lr"]) * vectors.dot(part, step.signal) for group, part in step.by_group(update)]
-        scale = _shrinking(self.bound, torch.stack(lengths).sum())
+        scale = (self.bound / torch.stack(lengths).sum().clamp(min=self.bound)).sqrt()
         step.scaled_by(scale)
         return vectors.scaled(update, scale)
 
@@ -52,7 +50,7 @@ class TrustRegion(StepRule):
     Args:
         fraction: The most that P's squared length in the curvature's norm may be.
         max_gain: The most that P's slope may promise. The promise is mostly noise once the batch is small.
-        pace: The slope may promise this many times what the loss has lately lost while the run grew by a factor of e.
+        pace: The slope may promise this many times what the loss has lately gained or lost while the run grew by a factor of e.
             So the steps shorten when noise takes over. None does not follow the loss.
         max_change: Each block of P is at most this fraction of the block's weights, or of their usual initial size;
             an output layer three times that. Curvature says nothing of larger moves, and a new network has little.
@@ -74,7 +72,7 @@ class TrustRegion(StepRule):
         self.max_change = None if max_change is None else settings.positive("max_change", max_change)
         self.progress = Progress()
         self.gain: Tensor | float = self.max_gain  # what the slope may promise now
-        self.usual_length: Tensor | None = None
+        self.lengths: tuple[Tensor, Tensor] | None = None  # the usual squared length, and its recent peak
 
     def shape_update(self, step: Step, update: Vector) -> Vector:
         if step.headroom is None:
@@ -83,31 +81,36 @@ class TrustRegion(StepRule):
             self.progress.observe(step.index + 1, step.measured_headroom)
             pace = self.progress.pace().clamp(min=LEAST_PACE / (step.index + 1) ** 0.5)
             self.gain = (self.pace * pace).clamp(max=self.max_gain)
-        length = self._smoothed(vectors.dot(step.direction, step.signal) / step.headroom, step.index)
-        if momentum := max(group.get("momentum", 0.0) for group, _ in step.groups):
-            length = length * ((1 + momentum) / (1 - momentum))
+        length = self._smoothed(_noise_length(step) / step.headroom, step.index)
         scale = torch.minimum((self.fraction / length).sqrt_(), self.gain / length).clamp_(max=1)
         step.scaled_by(scale)
         if self.max_change is None:
             return vectors.scaled(update, scale)
-        limits = _change_limits(step, {name: step.direction[name] for name in update}, self.max_change)
+        direction = {name: step.direction[name] for name in update}
+        limits = _change_limits(step, direction, self.max_change, step.output_layers, OUTPUT_ROOM)
         step.count("parameters_limited", limits < scale)
         return vectors.scaled_each(update, torch.minimum(limits, scale))
 
     def _smoothed(self, length: Tensor, index: int) -> Tensor:
         length = length.nan_to_num_().clamp_(*LENGTH_RANGE)
-        usual, weight = self.usual_length, max(1 - LENGTH_DECAY, RECENT / (index + 1))
-        self.usual_length = (
-            length if usual is None or weight >= 1 else usual.lerp(torch.minimum(length, OUTLIER * usual), weight)
-        )
-        return torch.maximum(self.usual_length, length / OUTLIER)
+        weight = max(1 - LENGTH_DECAY, RECENT / (index + 1))
+        if self.lengths is None or weight >= 1:
+            self.lengths = length, length
+            return length
+        usual, peak = self.lengths
+        peak = torch.maximum(length, PEAK_DECAY * peak)
+        # A mean forgets slowly, and would hold the steps back long after a spike or a change of task.
+        usual = usual.lerp(torch.minimum(length, OUTLIER * usual), weight).clamp_(max=OVER_PEAK * peak)
+        self.lengths = usual, peak
+        return torch.maximum(usual, length / OUTLIER)
 
 
 @STEP_RULES.register("change-limit")
 class ChangeLimit(StepRule):
     """Shortens the whole update until no inner layer moves by more than `max_change` of its weights' norm.
 
-    Weights smaller than their usual initial size count as that large. Output layers may move by any amount.
+    Weights smaller than their usual initial size count as that large. Output layers, and parameters that belong to
+    no layer, may move by any amount.
     """
 
     needs = Need.STATISTICS
@@ -116,35 +119,41 @@ class ChangeLimit(StepRule):
         self.max_change = settings.positive("max_change", max_change)
 
     def shape_update(self, step: Step, update: Vector) -> Vector:
-        limits = _change_limits(step, update, self.max_change, torch.inf)
+        free = step.output_layers.union(layout for layout in step.layouts.values() if layout.kind == WHOLE)
+        limits = _change_limits(step, update, self.max_change, free, torch.inf)
         step.count("parameters_limited", limits < 1)
         step.scaled_by(scale := limits.min())
         step.too_long = bool(scale < 1)
         return vectors.scaled(update, scale) if step.too_long else update
 
 
-def _change_limits(step: Step, move: Vector, max_change: float, output_room: float = OUTPUT_ROOM) -> Tensor:
-    """For each parameter, the share of the move that keeps its block within `max_change`."""
+def _noise_length(step: Step) -> Tensor:
+    """P's squared length, as it would be without momentum if all of it were noise."""
+    lengths = []
+    for group, part in step.by_group(step.direction):
+        length, momentum = vectors.dot(part, step.signal), group.get("momentum", 0.0)
+        lengths.append(length * ((1 + momentum) / (1 - momentum)) if momentum else length)
+    return sum(lengths[1:], lengths[0])
+
+
+def _change_limits(step: Step, move: Vector, max_change: float, freer: frozenset[Layout], room: float) -> Tensor:
+    """For each parameter, the share of the move that keeps its block within `max_change`, or `room` times that."""
     layouts = tuple(step.layouts[name] for name in move)
-    together, usual, reach = _grouping(layouts, step.output_layers, output_room, step.like.device, step.like.dtype)
+    together, usual, reach = _grouping(layouts, freer, room, step.like.device, step.like.dtype)
     weights = [step.origin[name].to(step.like.dtype) for name in move]
-    room = torch.maximum(together @ vectors.squared_norms(weights), usual) * (reach * max_change**2)
-    return _shrinking(room, together @ vectors.squared_norms(list(move.values())))
+    sizes, moves = vectors.squared_norms([*weights, *move.values()]).view(2, -1) @ together
+    return torch.maximum(sizes, usual).div_(moves).sqrt_().mul_(reach).mul_(max_change).clamp_(max=1)
 
 
 @lru_cache(maxsize=8)
 def _grouping(
-    layouts: tuple[Layout, ...],
-    output_layers: frozenset[Layout],
-    output_room: float,
-    device: torch.device,
-    dtype: torch.dtype,
+    layouts: tuple[Layout, ...], freer: frozenset[Layout], room: float, device: torch.device, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For parameters with these layouts: which pairs share a block, its usual squared norm, and its squared reach."""
+    """For parameters with these layouts: which pairs share a block, its usual squared norm, and its reach."""
     numbers = {layout: number for number, layout in enumerate(layouts)}
     blocks = torch.tensor([numbers[layout] for layout in layouts], device=device)
     usual = [layout.groups * layout.outputs * USUAL_ROW for layout in layouts]
-    reach = [output_room**2 if layout in output_layers else 1.0 for layout in layouts]
+    reach = [room if layout in freer else 1.0 for layout in layouts]
     sizes = torch.tensor([usual, reach], device=device, dtype=dtype)
     return (blocks[:, None] == blocks).to(dtype), sizes[0], sizes[1]
 

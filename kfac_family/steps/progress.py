@@ -34,10 +34,10 @@ class Progress(Part):
     def pace(self) -> Tensor:
         """The exponent p of headroom ~ steps^-p, plus its standard error so that noise does not look like a stall.
 
-        It is infinite after a single measurement.
+        A rise counts as a fall does, since it means a new task. The pace is infinite after a single measurement.
         """
         assert isinstance(self.scatter, Tensor)
         run, joint, _, rise = self.scatter.flatten()
         slope = joint / run
         error = ((rise / run - slope.square()).clamp(min=0) * self.squared_weights).sqrt()
-        return (error - slope).nan_to_num(torch.inf)
+        return (error + slope.abs()).nan_to_num(torch.inf)

@@ -31,6 +31,9 @@ class StepRule(Part):
         """Return the update to go on with, or None to give up the step."""
         return update
 
+    def rejected(self) -> None:
+        """Called when a rule or the damping policy has given up the step."""
+
 
 @STEP_RULES.register("momentum")
 class Momentum(StepRule):
@@ -77,8 +80,8 @@ class Averaging(StepRule):
 
     def __init__(self, share: float = AVERAGING, recent: float = RECENT) -> None:
         self.share, self.recent = settings.fraction("averaging", share), settings.positive("recent", recent)
-        self.ahead: Vector = {}  # z - x before x followed, which left `kept` of it for each unit of the learning rate
-        self.kept: dict[str, float] = {}
+        self.ahead: Vector = {}  # z - x, before x followed
+        self.kept: dict[str, tuple[float, float]] = {}  # the share of it that was left, and the learning rate then
 
     def shape_update(self, step: Step, update: Vector) -> Vector:
         if not self.share:
@@ -87,14 +90,18 @@ class Averaging(StepRule):
         for group, part in step.by_group(update):
             rate, alike = float(group["lr"]), defaultdict[float, Vector](dict)
             for name, tensor in part.items():
-                alike[self.kept.get(name, 0.0) * rate][name] = tensor
+                kept, earlier_rate = self.kept.get(name, (0.0, 0.0))
+                alike[kept * (rate / earlier_rate) if earlier_rate else 0.0][name] = tensor
             for kept, own in alike.items():
                 self.ahead |= vectors.added(own, self.ahead, kept) if kept else own
-            self.kept |= dict.fromkeys(part, (1 - follows) / rate if rate else 0.0)
+            self.kept |= dict.fromkeys(part, (1 - follows, rate))
             moves = torch._foreach_mul(list(part.values()), 1 - self.share)
             torch._foreach_add_(moves, [self.ahead[name] for name in part], alpha=self.share * follows)
             result |= zip(part, moves, strict=True)
         return result
+
+    def rejected(self) -> None:
+        self.ahead, self.kept = {}, {}  # the pull towards z may be what went uphill, and no lambda would shorten it
 
 
 @STEP_RULES.register("grafting")

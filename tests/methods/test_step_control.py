@@ -29,12 +29,12 @@ def flat(vector):
 
 
 def fitted_pace(steps, headrooms):
-    """Minus the slope of the weighted least-squares line, plus its standard error."""
+    """The size of the slope of the weighted least-squares line, plus its standard error."""
     weights = np.diff([0, *steps] ** np.array(3)) / steps[-1] ** 3
     x, y = np.log(steps), np.log(headrooms)
     line = np.polyfit(x, y, 1, w=weights**0.5)
     residual, spread = weights @ (y - np.polyval(line, x)) ** 2, weights @ (x - weights @ x) ** 2
-    return (residual / spread * (weights @ weights)) ** 0.5 - line[0]
+    return (residual / spread * (weights @ weights)) ** 0.5 + abs(line[0])
 
 
 def test_progress_is_the_slope_of_a_weighted_fit(device):
@@ -62,7 +62,7 @@ def test_trust_region_follows_its_formula(settings, momentum, binding, device):
     rules = [kf.Momentum(momentum), kf.TrustRegion(**settings), Spy()]
     opt = kf.SecondOrder(model, kf.ESTIMATORS["kfac"](statistics=3), lr=0.3, damping=0.01, steps=rules)
     layers, bound_by = [layer for layer in model if isinstance(layer, nn.Linear)], set()
-    steps, losses, headroom, usual, gain = [], [], None, None, settings["max_gain"]
+    steps, losses, headroom, usual, peak, gain = [], [], None, None, None, settings["max_gain"]
     for t in range(1, 180 if binding == "fraction" and not momentum else 30):
         sizes = [oracles.weights(layer).norm().clamp(min=(layer.out_features / 3) ** 0.5) for layer in layers]
         rows = torch.randint(len(x), (6,))
@@ -72,9 +72,11 @@ def test_trust_region_follows_its_formula(settings, momentum, binding, device):
             steps, losses, headroom = [*steps, t], [*losses, loss], (loss + (headroom or loss)) / 2
             if settings["pace"] and t > 1:
                 gain = min(settings["max_gain"], settings["pace"] * max(fitted_pace(steps, losses), t**-0.5))
-        length = max(1e-4, float(flat(step.direction) @ flat(step.signal)) / headroom)
+        length = max(1e-4, float(flat(step.direction) @ flat(step.signal)) / headroom * (1 + momentum) / (1 - momentum))
         usual = length if t <= 8 else usual + max(0.05, 8 / t) * (min(length, 8 * usual) - usual)
-        length = max(usual, length / 8) * (1 + momentum) / (1 - momentum)
+        peak = length if t <= 8 else max(length, 0.75 * peak)
+        usual = min(usual, 4 * peak)
+        length = max(usual, length / 8)
         scales = {"none": 1, "fraction": (settings["fraction"] / length) ** 0.5, "gain": gain / length}
         parts = flat(step.direction).split([len(oracles.weights(layer)) for layer in layers])
         expected = []
@@ -167,3 +169,52 @@ def test_newton_keeps_the_weights_under_batch_norm_from_leaping():
     x, y, before = torch.randn(16, 20), torch.randint(10, (16,)), oracles.weights(model[0])
     opt.step(lambda: F.cross_entropy(model(x), y))
     assert 0 < (oracles.weights(model[0]) - before).norm() <= 0.2001 * max(before.norm(), 10**0.5)
+
+
+def test_a_rejected_step_leaves_no_pull_behind():
+    model, x, y = oracles.classification()
+    closure, opt = oracles.cross_entropy(model, x, y), plain(model, kf.Averaging(recent=1))
+    opt.recipe.rules.append(kf.Backtracking(max_trials=1))
+    opt = kf.SecondOrder(model, opt.preconditioner.blocks.estimators[0], lr=1e4, damping=1.0, steps=opt.recipe.rules)
+    for _ in range(3):
+        opt.step(closure)
+        assert opt.diagnostics["rejected"]
+    opt.param_groups[0]["lr"] = 0.1
+    gradient = nn.utils.parameters_to_vector(torch.autograd.grad(closure(), list(model.parameters())))
+    assert error(oracles.update_of(opt, model, closure), -0.1 * (0.25 + 0.75 / 4) * gradient) < 1e-12
+
+
+def test_a_layer_that_is_thawed_between_measurements_is_found_to_be_inner():
+    model, x, y = oracles.classification()
+    model[0].requires_grad_(False)
+    opt = kf.KFAC(model, statistics=4)
+    for index in range(9):
+        model[0].requires_grad_(index > 4)
+        opt.step(oracles.cross_entropy(model, x, y))
+    assert {layout.names[0] for layout in opt.preconditioner.blocks.output_layers} == {f"{len(model) - 1}.weight"}
+
+
+def test_newton_fits_a_distant_linear_model_of_bare_parameters():
+    model = nn.ParameterDict({"w": torch.zeros(4, 1).double(), "b": torch.zeros(1).double()})
+    x, truth, opt = torch.randn(64, 4).double(), torch.randn(4, 1).double(), kf.NewtonCG(model)
+    for _ in range(20):
+        opt.step(lambda: F.mse_loss(x @ model["w"] + model["b"], x @ truth + 1000))
+    assert error(model["w"].detach(), truth) < 1e-4
+
+
+def test_a_rise_of_the_loss_is_no_stall():
+    progress = Progress()
+    for step in range(12, 1200, 12):
+        progress.observe(step, torch.tensor(1.0 if step < 1100 else 30.0))
+    assert progress.pace() > 1
+
+
+def test_training_goes_on_when_new_data_follows_a_loss_of_zero():
+    x, model = torch.randn(2048, 8), nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+    y, opt = (x @ torch.randn(8, 4)).argmax(1), kf.KFAC(model)
+    for rows in torch.randint(32, (500, 32)):
+        opt.step(lambda rows=rows: F.cross_entropy(model(x[rows]), y[rows]))
+    assert F.cross_entropy(model(x[:32]), y[:32]) < 1e-6
+    for rows in torch.randint(len(x), (200, 32)):
+        opt.step(lambda rows=rows: F.cross_entropy(model(x[rows]), y[rows]))
+    assert (model(x).argmax(1) == y).float().mean() > 0.93  # the classes are linearly separable
