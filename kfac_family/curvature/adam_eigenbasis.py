@@ -1,10 +1,12 @@
 """The block of SOAP."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
 from kfac_family import settings
-from kfac_family.curvature.eigenbasis import DAMPING, Eigenbasis, rotate
+from kfac_family.curvature.eigenbasis import DAMPING, SCALES, Eigenbasis, rotate
 from kfac_family.curvature.factors import diagonal, eigenpairs
 from kfac_family.curvature.rule import INPUTS, OUTPUTS
 from kfac_family.damping.splits import Damping
@@ -20,21 +22,26 @@ class AdamEigenbasis(Eigenbasis):
     """
 
     reads = frozenset({"gradients"})
+    applied_from = ("inverses", "bases", "variance")
+    absorbed_into = (*applied_from, "moments", "updates")
 
     def __init__(self, decay: float = 0.95, rotated: bool = True) -> None:
         super().__init__()
         self.dense = self.dense if rotated else []
         self.decay = settings.fraction("decay", decay)
         self.bases: Sums = {}
-        self.variance: Tensor | None = None
+        self.variance: Sums = {}
         self.updates = 0
+
+    def stage(self) -> Hashable:
+        return self.updates, len(self.inverses)
 
     def absorb(self, statistics: Sums, weight: float) -> None:
         if self.inverses:
             self._adopt_bases()
             squared = rotate(statistics[GRADIENT_MATRIX], self.bases).square()
-            old = torch.zeros_like(squared) if self.variance is None else self.variance
-            self.variance, self.updates = torch.lerp(old, squared, 1 - self.decay), self.updates + 1
+            old = self.variance[SCALES] if self.variance else torch.zeros_like(squared)
+            self.variance, self.updates = {SCALES: torch.lerp(old, squared, 1 - self.decay)}, self.updates + 1
         else:  # the averages start from zero
             statistics = {side: statistics[side] * (1 - self.decay) for side in self.dense}
         super().absorb({side: statistics[side] for side in self.dense}, weight)
@@ -43,27 +50,29 @@ class AdamEigenbasis(Eigenbasis):
         for side, axis in ((OUTPUTS, 1), (INPUTS, 2)):
             if side in self.inverses:
                 self.bases = self.bases | {side: self.inverses[side]}
-            if self.variance is not None and f"{side} order" in self.inverses:
-                self.variance = self.variance.index_select(axis, self.inverses[f"{side} order"].long())
+            if self.variance and f"{side} order" in self.inverses:
+                order = self.inverses[f"{side} order"].long().movedim(2, axis)
+                self.variance = {SCALES: self.variance[SCALES].gather(axis, order.expand_as(self.variance[SCALES]))}
         self.inverses = {DAMPING: self.inverses[DAMPING]}
 
     def trace(self) -> Tensor:
         return diagonal(next(iter(self.moments.values()))).sum()  # L and R have the same; a wide side has no moment
 
     def factorise(self, moments: Sums, damping: Damping) -> Sums:
-        result = {DAMPING: damping.value}
+        result = {DAMPING: damping.value.view(1, 1, 1)}
         for side in self.dense:
             if side not in self.bases:
                 result[side] = eigenpairs(moments[side])[1].flip(2)
                 continue
             basis = self.bases[side].to(moments[side].dtype)
             product = moments[side] @ basis
-            order = (basis * product).sum(1)[0].argsort(descending=True)
-            result |= {side: torch.linalg.qr(product[..., order]).Q, f"{side} order": order.to(basis.dtype)}
+            order = (basis * product).sum(1, keepdim=True).argsort(descending=True)
+            ordered = product.gather(2, order.expand_as(product))
+            result |= {side: torch.linalg.qr(ordered).Q, f"{side} order": order.to(basis.dtype)}
         return result
 
     def apply(self, matrix: Tensor) -> Tensor:
-        if self.variance is None:
+        if not self.variance:
             return torch.zeros_like(matrix)
-        root = (self.variance.sqrt() + self.inverses[DAMPING]) / (1 - self.decay**self.updates) ** 0.5
+        root = (self.variance[SCALES].sqrt() + self.inverses[DAMPING]) / (1 - self.decay**self.updates) ** 0.5
         return rotate(rotate(matrix, self.bases) / root, self.bases, back=True)

@@ -1,5 +1,7 @@
 """Blocks that are diagonal in the Kronecker product of the two sides' eigenvectors."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -27,6 +29,8 @@ def rotate(matrix: Tensor, bases: Sums, back: bool = False) -> Tensor:
 class Eigenbasis(Rule):
     """Exact damping: P = U_G [(U_G' M U_A) / (e_G e_A' + lambda)] U_A'."""
 
+    applied_from: ClassVar[tuple[str, ...]] = ("inverses",)
+
     def __init__(self) -> None:
         super().__init__()
         self.dense = [INPUTS, OUTPUTS]
@@ -49,7 +53,7 @@ class Eigenbasis(Rule):
         return {**bases, SCALES: values[OUTPUTS] * values[INPUTS].mT, **self._damped(values, moments, damping)}
 
     def _damped(self, values: Sums, moments: Sums, damping: Damping) -> Sums:
-        return {DAMPING: damping.total}
+        return {DAMPING: damping.total.expand(len(values[INPUTS]), 1, 1)}
 
     def apply(self, matrix: Tensor) -> Tensor:
         scaled = rotate(matrix, self.inverses) / (self.inverses[SCALES] + self.inverses[DAMPING])

@@ -31,7 +31,7 @@ def factorise(
     totals = [like.new_zeros(())]
     for stack in stacks(mine, like.is_cpu, lambda block: damping(block).l2):
         # A rule may hand on an inverse that it keeps.
-        attempt = _attempt(stack.rule("moments", "inverses"), damping(stack.first), like.dtype)
+        attempt = _attempt(stack.rule("moments", *stack.first.rule.applied_from), damping(stack.first), like.dtype)
         attempts |= zip(stack.blocks, stack.shares(attempt), strict=True)
         if not checked:
             totals += [tensor.sum() for tensor in attempt.values()]

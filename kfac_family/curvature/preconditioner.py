@@ -12,11 +12,12 @@ from kfac_family.curvature.block import Block
 from kfac_family.curvature.blocks import Blocks
 from kfac_family.curvature.estimator import Estimator
 from kfac_family.curvature.factorisation import factorise
+from kfac_family.curvature.moments import GradientMoments
 from kfac_family.curvature.plan import WHOLE
 from kfac_family.curvature.probes import uniform_source
 from kfac_family.curvature.secant_rule import SecantKronecker, learn_pairs
 from kfac_family.curvature.source import LOSS, Targets
-from kfac_family.curvature.stacks import stacks, withdraw
+from kfac_family.curvature.stacks import Stack, stacks, withdraw
 from kfac_family.damping.policies import Policy
 from kfac_family.damping.splits import Damping
 from kfac_family.evaluation import Evaluation
@@ -93,7 +94,7 @@ class Preconditioner(Part):
         """Set the averages of new blocks. The next step's own statistics are left out of them."""
         for block in self.blocks:
             if block.layout in statistics:
-                self._absorb(block, statistics, _no_gradient)
+                self._absorb(Stack([block]), statistics, _no_gradient)
                 block.warm = block.awaited = True
 
     def update(self, step: Step, statistics: Statistics, policy: Policy) -> list[Block]:
@@ -102,7 +103,10 @@ class Preconditioner(Part):
         blocks.cover(step.parameters)
         active = [block for block in blocks if not step.parameters.keys().isdisjoint(block.layout.names)]
         measured = [
-            block for block in active if block.awaited and self._absorb(block, statistics, self._gradient(block, step))
+            block
+            for stack in self._absorbing([block for block in active if block.awaited], step.like.is_cpu)
+            if self._absorb(stack, statistics, self._gradient(stack, step))
+            for block in stack.blocks
         ]
         if (headroom := statistics.get(LOSS, {}).get(HEADROOM)) is not None:
             self.headroom = headroom if self.headroom is None else headroom.lerp(self.headroom, HEADROOM_DECAY)
@@ -188,19 +192,30 @@ class Preconditioner(Part):
         Sample.share_inputs(sample for each in targets.values() for _, sample in each.layers)
         return targets
 
-    def _absorb(self, block: Block, statistics: Statistics, gradient: Callable[[], Tensor]) -> bool:
-        estimator = self.blocks.estimator(block)
-        tallied = statistics.pop(block.layout, {})
-        complete = estimator.source.complete(block, tallied, statistics.get(LOSS, {}), gradient)
+    def _absorbing(self, blocks: list[Block], on_cpu: bool) -> list[Stack]:
+        """Moments of the gradient are measured a stack at a time. Recorded statistics come for each block."""
+
+        def apart(block: Block) -> Hashable:
+            return block.updates if type(self.blocks.estimator(block).source) is GradientMoments else block
+
+        return stacks(blocks, on_cpu, apart)
+
+    def _absorb(self, stack: Stack, statistics: Statistics, gradient: Callable[[], Tensor]) -> bool:
+        first, estimator = stack.first, self.blocks.estimator(stack.first)
+        tallied = statistics.pop(first.layout, {})
+        complete = estimator.source.complete(first, tallied, statistics.get(LOSS, {}), gradient)
         if complete:
-            block.rule.absorb(complete, estimator.weight(block))
-            block.updates, block.fresh, block.awaited, block.warm = block.updates + 1, True, False, False
+            rule = stack.rule(*first.rule.absorbed_into)
+            rule.absorb(complete, estimator.weight(first))
+            stack.hand_back(rule, *rule.absorbed_into)
+            for block in stack.blocks:
+                block.updates, block.fresh, block.awaited, block.warm = block.updates + 1, True, False, False
         return bool(complete)
 
-    def _gradient(self, block: Block, step: Step) -> Callable[[], Tensor]:
+    def _gradient(self, stack: Stack, step: Step) -> Callable[[], Tensor]:
         """Weight decay belongs in the moments of a gradient, but says nothing about the loss's curvature."""
-        is_curvature = self.blocks.estimator(block).source.records
-        return partial(block.layout.gather, step.loss_gradient if is_curvature else step.gradient)
+        is_curvature = self.blocks.estimator(stack.first).source.records
+        return partial(stack.gather, step.loss_gradient if is_curvature else step.gradient)
 
     def _damping(self, block: Block, step: Step) -> Damping:
         is_curvature = self.blocks.estimator(block).source.records
@@ -231,6 +246,6 @@ def _typical_eigenvalue(blocks: list[Block], step: Step, headroom: Tensor | None
     typical = (torch.cat(roots).sqrt().sum() / weights).square()
     if headroom is not None:
         # A saturated softmax has no curvature, but still a slope: tr(F) >= |gradient|^2 / (2 headroom) on a quadratic.
-        least = vectors.squared_norms(list(step.loss_gradient.values())).sum() / (2 * headroom * weights)
+        least = vectors.magnitude(list(step.loss_gradient.values())) / (2 * headroom * weights)
         typical = torch.maximum(typical, SLOPE_SHARE * least.nan_to_num(posinf=0.0))
     return torch.where(typical > 0, typical, 1.0)

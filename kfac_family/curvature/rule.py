@@ -1,6 +1,7 @@
 """How one block turns statistics into an approximate inverse."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from copy import deepcopy
 from typing import ClassVar, Self
 
@@ -24,11 +25,16 @@ class Rule(Part, ABC):
     cheap = False  # whether it is factorised whenever it has new statistics
     damping_tolerance = 1.1  # lambda may move by this factor before the block is factorised out of turn
     applied_from: ClassVar[tuple[str, ...]] = ()  # the attributes that `apply` reads, if blocks may be stacked
+    absorbed_into: ClassVar[tuple[str, ...]] = ("moments",)  # those that `absorb` reads and replaces
     layout: Layout
 
     def __init__(self) -> None:
         self.moments: Sums = {}  # running averages of what was measured
         self.inverses: Sums = {}  # what `factorise` returned
+
+    def stage(self) -> Hashable:
+        """Blocks are stacked only with those at the same stage."""
+        return bool(self.inverses)
 
     def fitted(self, layout: Layout, wide_inputs: bool, wide_outputs: bool) -> "Rule":
         """A copy for one block. A wide side must not get a dense matrix."""

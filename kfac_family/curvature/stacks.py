@@ -29,7 +29,8 @@ class Stack:
             return self.first.rule
         rule = copy(self.first.rule)
         for name in names:
-            setattr(rule, name, self.joined([getattr(block.rule, name) for block in self.blocks]))
+            if isinstance(getattr(rule, name), dict):  # a count is part of the stage, and so the same for all
+                setattr(rule, name, self.joined([getattr(block.rule, name) for block in self.blocks]))
         return rule
 
     def hand_back(self, rule: Rule, *names: str) -> None:
@@ -45,10 +46,10 @@ class Stack:
 
     def shares(self, whole: Any) -> Sequence[Any]:
         """For each block, views of a tensor or of those in a dictionary or a tuple."""
-        if self.single:
-            return [whole]
+        if self.single or isinstance(whole, int):
+            return [whole] * len(self.blocks)
         if isinstance(whole, Tensor):
-            return whole.chunk(len(self.blocks))
+            return whole.chunk(len(self.blocks)) if len(whole) > 1 else [whole] * len(self.blocks)
         if isinstance(whole, dict):
             columns = {name: self.shares(part) for name, part in whole.items()}
             return [{name: column[index] for name, column in columns.items()} for index in range(len(self.blocks))]
@@ -84,7 +85,7 @@ def stacks(blocks: Iterable[Block], on_cpu: bool, apart: Callable[[Block], Hasha
     """Every block in one stack. Blocks for which `apart` differs are kept apart."""
     alike: dict[Hashable, list[Block]] = {}
     for block in blocks:
-        shape = block.owner, block.layout.shape, bool(block.rule.inverses), apart and apart(block)
+        shape = block.owner, block.layout.shape, block.rule.stage(), apart and apart(block)
         alike.setdefault(shape if block.stackable else block, []).append(block)
     result = []
     for group in alike.values():
@@ -97,12 +98,13 @@ def stacks(blocks: Iterable[Block], on_cpu: bool, apart: Callable[[Block], Hasha
 
 def withdraw(block: Block) -> None:
     """Copy the block's shares out of their stacks, which it would otherwise keep alive for as long as it is idle."""
-    for name in block.rule.applied_from:
-        own = {
-            key: tensor if tensor._base is None or tensor._base.numel() == tensor.numel() else tensor.clone()
-            for key, tensor in getattr(block.rule, name).items()
-        }
-        setattr(block.rule, name, own)
+    for name in {*block.rule.applied_from, *block.rule.absorbed_into}:
+        if isinstance(tensors := getattr(block.rule, name), dict):
+            setattr(block.rule, name, {key: _own(tensor) for key, tensor in tensors.items()})
+
+
+def _own(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None or tensor._base.numel() == tensor.numel() else tensor.clone()
 
 
 def _joined(tensors: list[Tensor], groups: int) -> Tensor:

@@ -50,7 +50,7 @@ class TrustRegion(StepRule):
     Args:
         fraction: The most that P's squared length in the curvature's norm may be.
         max_gain: The most that P's slope may promise. The promise is mostly noise once the batch is small.
-        pace: The slope may promise this many times what the loss has lately gained or lost while the run grew by a factor of e.
+        pace: The slope may promise this many times the loss's recent change over a run that grows by a factor of e.
             So the steps shorten when noise takes over. None does not follow the loss.
         max_change: Each block of P is at most this fraction of the block's weights, or of their usual initial size;
             an output layer three times that. Curvature says nothing of larger moves, and a new network has little.
@@ -82,7 +82,7 @@ class TrustRegion(StepRule):
             pace = self.progress.pace().clamp(min=LEAST_PACE / (step.index + 1) ** 0.5)
             self.gain = (self.pace * pace).clamp(max=self.max_gain)
         length = self._smoothed(_noise_length(step) / step.headroom, step.index)
-        scale = torch.minimum((self.fraction / length).sqrt_(), self.gain / length).clamp_(max=1)
+        scale = torch.minimum(length.div(self.fraction).rsqrt_(), self.gain / length).clamp_(max=1)
         step.scaled_by(scale)
         if self.max_change is None:
             return vectors.scaled(update, scale)
@@ -139,21 +139,26 @@ def _noise_length(step: Step) -> Tensor:
 def _change_limits(step: Step, move: Vector, max_change: float, freer: frozenset[Layout], room: float) -> Tensor:
     """For each parameter, the share of the move that keeps its block within `max_change`, or `room` times that."""
     layouts = tuple(step.layouts[name] for name in move)
-    together, usual, reach = _grouping(layouts, freer, room, step.like.device, step.like.dtype)
+    together, usual, reach = _grouping(layouts, max_change, freer, room, step.like.device, step.like.dtype)
     weights = [step.origin[name].to(step.like.dtype) for name in move]
     sizes, moves = vectors.squared_norms([*weights, *move.values()]).view(2, -1) @ together
-    return torch.maximum(sizes, usual).div_(moves).sqrt_().mul_(reach).mul_(max_change).clamp_(max=1)
+    return torch.maximum(sizes, usual).div_(moves).sqrt_().mul_(reach).clamp_(max=1)
 
 
 @lru_cache(maxsize=8)
 def _grouping(
-    layouts: tuple[Layout, ...], freer: frozenset[Layout], room: float, device: torch.device, dtype: torch.dtype
+    layouts: tuple[Layout, ...],
+    max_change: float,
+    freer: frozenset[Layout],
+    room: float,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For parameters with these layouts: which pairs share a block, its usual squared norm, and its reach."""
     numbers = {layout: number for number, layout in enumerate(layouts)}
     blocks = torch.tensor([numbers[layout] for layout in layouts], device=device)
     usual = [layout.groups * layout.outputs * USUAL_ROW for layout in layouts]
-    reach = [room if layout in freer else 1.0 for layout in layouts]
+    reach = [max_change * (room if layout in freer else 1.0) for layout in layouts]
     sizes = torch.tensor([usual, reach], device=device, dtype=dtype)
     return (blocks[:, None] == blocks).to(dtype), sizes[0], sizes[1]
 

@@ -40,4 +40,4 @@ class Progress(Part):
         run, joint, _, rise = self.scatter.flatten()
         slope = joint / run
         error = ((rise / run - slope.square()).clamp(min=0) * self.squared_weights).sqrt()
-        return (error + slope.abs()).nan_to_num(torch.inf)
+        return torch.nan_to_num(error + slope.abs(), torch.inf)

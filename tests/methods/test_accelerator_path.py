@@ -98,7 +98,7 @@ class Kernels(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [*METHODS, kf.EKFAC])
 def test_a_step_that_measures_nothing_adds_no_kernel_for_a_layer(method, device):
     def added_to_the_gradient(depth):
         model, closure = chain(depth, device)
@@ -115,7 +115,7 @@ def test_a_step_that_measures_nothing_adds_no_kernel_for_a_layer(method, device)
     assert added_to_the_gradient(12) == added_to_the_gradient(3)
 
 
-@pytest.mark.parametrize("method", [*METHODS, kf.KBFGS.paper, kf.KBFGSL.paper, kf.KFAC.paper, kf.Shampoo])
+@pytest.mark.parametrize("method", [*METHODS, kf.KBFGS.paper, kf.KBFGSL.paper, kf.KFAC.paper, kf.EKFAC, kf.Shampoo])
 def test_stacked_blocks_take_the_steps_of_single_ones(method, device, monkeypatch):
     def trained(model):
         model.dense[1][1].bias.requires_grad_(False)
@@ -135,6 +135,27 @@ def test_stacked_blocks_take_the_steps_of_single_ones(method, device, monkeypatc
     alone, one = trained(model)
     assert (height >= 3, one) == (True, 1)
     assert error(together - start, alone - start) < (1e-5 if method is kf.Shampoo else 1e-9)
+
+
+def test_stacked_soap_takes_the_steps_of_single_blocks(device, monkeypatch):
+    """Its gradients have full rank. Otherwise rounding would choose the basis of the null space."""
+
+    def trained():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(5, 5), nn.Tanh())))
+        opt = kf.SOAP(model.to(device, torch.float64), lr=0.05, inverses=2)
+        for index, (x, y) in enumerate(torch.randn(12, 2, 16, 5).to(device, torch.float64)):
+            model[2].requires_grad_(index not in (3, 4))
+            opt.step(lambda x=x, y=y: F.mse_loss(model(x), y))
+        heights = [len(stack.blocks) for stack in stacks.stacks(opt.preconditioner.blocks, device.type == "cpu")]
+        return nn.utils.parameters_to_vector(model.parameters()).detach(), max(heights)
+
+    together, height = trained()
+    for name in ("CPU_ELEMENTS", "ACCELERATOR_ELEMENTS"):
+        monkeypatch.setattr(stacks, name, 0)
+    alone, one = trained()
+    assert (height, one) == (3, 1)
+    assert error(together, alone) < 1e-7
 
 
 def test_a_factor_from_another_package_sees_one_block_at_a_time():
