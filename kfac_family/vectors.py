@@ -77,7 +77,7 @@ def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
 def magnitude(tensors: Sequence[Tensor]) -> Tensor:
     """A scalar that is finite if all entries are, and zero if all entries are."""
     if _many_and_small(tensors):
-        return (flat := _flatten_dense_tensors(tensors)).dot(flat)  # type: ignore[no-any-return, no-untyped-call]
+        return (flat := _flatten_dense_tensors(tensors)).dot(flat)  # type: ignore[no-any-return]
     return squared_norms(tensors).sum()
 
 
