@@ -71,6 +71,11 @@ class Part:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
+def is_built_in(definition: Callable[..., Any]) -> bool:
+    """Whether a class or a function is this library's own."""
+    return definition.__module__.startswith("kfac_family.")
+
+
 def snapshot(root: Part, idle: bool = False) -> Callable[[], None]:
     """Return a function that puts the part back as it is now. No tensor is copied."""
     saved = [

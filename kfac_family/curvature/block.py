@@ -1,7 +1,7 @@
 """One block of the preconditioner, with its bookkeeping."""
 
 from kfac_family.curvature.rule import Rule
-from kfac_family.part import Part
+from kfac_family.part import Part, is_built_in
 from kfac_layers import Layout
 
 
@@ -12,9 +12,7 @@ class Block(Part):
         self.layout, self.rule, self.owner = layout, rule, owner  # the owner is its estimator's index
         self.reason = reason  # why it has no factors from a layer
         # Another package's part may mix the groups of its tensors, so it gets its blocks one at a time.
-        self.stackable = bool(rule.applied_from) and all(
-            type(part).__module__.startswith("kfac_family.") for part in rule.parts()
-        )
+        self.stackable = bool(rule.applied_from) and all(is_built_in(type(part)) for part in rule.parts())
         self.updates = 0
         self.awaited = True  # statistics are due, and will be taken when the block is next used
         self.warm = False  # a warm start has just set its averages

@@ -143,3 +143,15 @@ def test_a_run_stops_at_the_first_late_evaluation_that_meets_its_goal():
     run(one_run("sgd", lr=0.01, steps=20, evaluate_from=7, evaluate_every=2, stop_at=goal))
     (stopped,) = stored_runs("out").values()
     assert stopped.metrics == [whole.metrics[step] for step in (0, 7, 9, 11)]
+
+
+def test_measuring_memory_leaves_compiled_functions_compiled():
+    graphs = []
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
+    def doubled(x):
+        return 2 * x
+
+    x = torch.ones(25)
+    assert peak_bytes(lambda: doubled(x)) == 100
+    assert (doubled(x).sum(), len(graphs)) == (50, 1)

@@ -2,9 +2,9 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from inspect import isclass, ismodule
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -52,9 +52,14 @@ def _storages(tree: object) -> dict[int, torch.UntypedStorage]:
     return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in dense)}
 
 
+def _uncompiled() -> AbstractContextManager[object]:
+    """A compiled function that meets a dispatch mode is never compiled again, which would spoil every later run."""
+    return cast(AbstractContextManager[object], torch.compiler.set_stance("force_eager"))
+
+
 def peak_bytes(action: Callable[[], object]) -> int:
     """The most that the tensors which `action` makes hold at one time. A kernel's own workspace is not seen."""
-    with _Allocations() as allocations:
+    with _uncompiled(), _Allocations() as allocations:
         action()
     return int(allocations.peak)
 
@@ -67,7 +72,7 @@ def training_memory(problem: Problem, settings: Settings) -> dict[str, int]:
     with own_random_numbers(settings):
         trainer = Trainer(problem, settings)
         allocations.follow(_storages(_state_of(trainer.optimizer)).values())
-        with allocations, suppress(DivergenceError, kf.NumericalFailure):
+        with _uncompiled(), allocations, suppress(DivergenceError, kf.NumericalFailure):
             for _ in range(OPENING_STEPS):
                 trainer.step()
     weights = _bytes_of(trainer.model.state_dict())

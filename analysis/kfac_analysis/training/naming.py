@@ -13,6 +13,7 @@ from typing import Any, Unpack, get_args, get_origin
 import kfac_family as kf
 from kfac_analysis.errors import InputError
 from kfac_analysis.training.baselines import PASSED_TO
+from kfac_family.part import is_built_in
 from kfac_layers.registry import UnknownNameError, canonical
 
 PART = "part"
@@ -94,7 +95,7 @@ def spelling_for(builder: Callable[..., Any], name: str) -> str:
 def spelt_for(builder: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
     """The keywords in the builder's own letter case, with each table that has the key `part` built."""
     # The library's choices are all in lower case. Another package's may not be.
-    own = getattr(builder, "func", builder).__module__.startswith("kfac_family.")
+    own = is_built_in(getattr(builder, "func", builder))
     spelt = {}
     for name, value in keywords.items():
         if isinstance(value, str) and canonical(value) == "none" and own:  # TOML has no None
