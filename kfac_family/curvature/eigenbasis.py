@@ -1,8 +1,8 @@
 """Blocks that are diagonal in the Kronecker product of the two sides' eigenvectors."""
 
+from collections.abc import Hashable
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from kfac_family.curvature.factors import eigenpairs
@@ -12,8 +12,6 @@ from kfac_family.tally import Sums
 from kfac_layers import Layout, Rows, Sample
 
 SCALES, DAMPING = "scales", "damping"
-INPUT_VALUES, OUTPUT_VALUES = "input eigenvalues", "output eigenvalues"
-ON_INPUTS, ON_OUTPUTS = "input damping", "output damping"
 PER_EXAMPLE_ELEMENTS = 2**22
 
 
@@ -50,10 +48,11 @@ class Eigenbasis(Rule):
         values, bases = {side: moments[side] for side in (INPUTS, OUTPUTS)}, {}
         for side in self.dense:
             values[side], bases[side] = eigenpairs(moments[side])
-        return {**bases, SCALES: values[OUTPUTS] * values[INPUTS].mT, **self._damped(values, moments, damping)}
+        return bases | self._diagonal(values, bases, moments, damping)
 
-    def _damped(self, values: Sums, moments: Sums, damping: Damping) -> Sums:
-        return {DAMPING: damping.total.expand(len(values[INPUTS]), 1, 1)}
+    def _diagonal(self, values: Sums, bases: Sums, moments: Sums, damping: Damping) -> Sums:
+        """The scales in these bases, and the damping to add to them."""
+        return {SCALES: _products(values), DAMPING: damping.total.expand(len(values[INPUTS]), 1, 1)}
 
     def apply(self, matrix: Tensor) -> Tensor:
         scaled = rotate(matrix, self.inverses) / (self.inverses[SCALES] + self.inverses[DAMPING])
@@ -67,8 +66,8 @@ class Eigenbasis(Rule):
 class CorrectedEigenbasis(Eigenbasis):
     """EKFAC: e_G e_A' gives way to S = sum_n (U_G' D_n U_A)^2, where D_n is one example's probe gradient.
 
-    A new basis waits for the next statistics, so that S is always measured in the basis in use. Until the first
-    such measurement the scales are e_G e_A'. With a `split`, S is damped by what factored damping adds to e_G e_A'.
+    S starts as e_G e_A', and is measured in the basis in use. A new basis starts from its own e_G e_A', times the
+    correction that the old one had found. With a `split`, S is damped by what factored damping adds to e_G e_A'.
     """
 
     reads = frozenset({"probes"})
@@ -77,47 +76,45 @@ class CorrectedEigenbasis(Eigenbasis):
     def __init__(self, split: Split | None = None) -> None:
         super().__init__()
         self.split = split
-        self.waiting: Sums = {}
         self.measured = False
+
+    def stage(self) -> Hashable:
+        return bool(self.inverses), self.measured
 
     def measure_outputs(self, inputs: Rows, outputs: Rows) -> Sums:
         sums = super().measure_outputs(inputs, outputs)
-        if bases := self.waiting or self.inverses:
+        if bases := self.inverses:
             sums[SCALES] = sum((_squared_gradients(a, g, bases) for a, g in zip(inputs, outputs, strict=True)), start=0)  # type: ignore[assignment]
         return sums
 
     def absorb(self, statistics: Sums, weight: float) -> None:
         super().absorb({name: value for name, value in statistics.items() if name != SCALES}, weight)
-        if SCALES not in statistics:
-            return
-        scales, bases = statistics[SCALES], self.waiting or self.inverses
+        if SCALES in statistics:
+            scales = self.inverses[SCALES].lerp(statistics[SCALES], weight) if self.measured else statistics[SCALES]
+            self.inverses, self.measured = self.inverses | {SCALES: scales}, True
+
+    def _diagonal(self, values: Sums, bases: Sums, moments: Sums, damping: Damping) -> Sums:
+        diagonal = super()._diagonal(values, bases, moments, damping)
+        if self.split is not None:  # (e_G + d_G)(e_A + d_A)' - e_G e_A'
+            on_inputs, on_outputs = self.split.divide(damping, self.sizes(moments))
+            diagonal[DAMPING] = (values[OUTPUTS] + on_outputs) * on_inputs + values[INPUTS].mT * on_outputs
         if self.measured:
-            # The diagonal, in the new basis, of the matrix that the old scales stood for.
-            overlaps = {side: (self.inverses[side].mT @ bases[side]).square() for side in self.dense if self.waiting}
-            scales = torch.lerp(rotate(self.inverses[SCALES], overlaps), scales, weight)
-        self.inverses, self.waiting, self.measured = bases | {SCALES: scales}, {}, True
+            diagonal[SCALES] = self._carried_over(values, bases, diagonal[SCALES], diagonal[DAMPING])
+        return diagonal
 
-    def _damped(self, values: Sums, moments: Sums, damping: Damping) -> Sums:
-        if self.split is None:
-            return super()._damped(values, moments, damping)
-        on_inputs, on_outputs = self.split.divide(damping, self.sizes(moments))
-        shares = {ON_INPUTS: on_inputs, ON_OUTPUTS: on_outputs}
-        spectra = {INPUT_VALUES: values[INPUTS], OUTPUT_VALUES: values[OUTPUTS]}
-        return shares | spectra | {DAMPING: _factored_damping(spectra, shares)}
+    def _carried_over(self, values: Sums, bases: Sums, products: Tensor, added: Tensor) -> Tensor:
+        """The new e_G e_A' times the ratio of S to K-FAC, both damped and seen through the old basis.
 
-    def install(self, inverses: Sums) -> None:
-        if not self.measured:
-            self.inverses = inverses
-            return
-        # The basis waits, but lambda must not: a policy judges it by the very next step.
-        added = inverses[DAMPING] if self.split is None else _factored_damping(self.inverses, inverses)
-        self.inverses, self.waiting = self.inverses | {DAMPING: added}, inverses
+        S itself would not do. The old basis smears a new, sharply curved direction over many flat ones.
+        """
+        overlaps = {side: (self.inverses[side].to(basis).mT @ basis).square() for side, basis in bases.items()}
+        smeared = values | {side: overlap.mT @ (overlap @ values[side]) for side, overlap in overlaps.items()}
+        correction = (rotate(self.inverses[SCALES].to(products), overlaps) + added) / (_products(smeared) + added)
+        return ((products + added) * correction - added).clamp_(min=0)
 
 
-def _factored_damping(spectra: Sums, shares: Sums) -> Tensor:
-    """(e_G + d_G)(e_A + d_A)' - e_G e_A'."""
-    on_inputs, on_outputs = shares[ON_INPUTS], shares[ON_OUTPUTS]
-    return (spectra[OUTPUT_VALUES] + on_outputs) * on_inputs + spectra[INPUT_VALUES].mT * on_outputs
+def _products(values: Sums) -> Tensor:
+    return values[OUTPUTS] * values[INPUTS].mT
 
 
 def _squared_gradients(a: Tensor, g: Tensor, bases: Sums) -> Tensor:

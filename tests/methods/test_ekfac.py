@@ -80,13 +80,38 @@ def test_scales_are_the_best_diagonal_and_beat_kfac(positions, fisher, dtype, de
 
 
 @pytest.mark.parametrize("decay", [0.0, 0.5])
-def test_scales_are_measured_anew_in_a_new_basis(decay):
+def test_a_new_basis_takes_over_the_correction_and_is_then_measured_in(decay):
     problem = Problem(torch.empty(0, dtype=torch.float64), 2)
-    opt = problem.optimizer("exact", inverses=1, decay=decay)
-    for index in range(3):
-        opt.step(problem.closure(index))
-    (_, *first), (earlier, *second), (latest, *_) = (problem.exact(index, "exact") for index in range(3))
+    opt = problem.optimizer("exact", inverses=kf.Interval(None, first=2), decay=decay)
+    (_, *first), (block, *second), (latest, *_) = (problem.exact(index, "exact") for index in range(3))
     second_share, third_share = ((1 - decay) / (1 - decay**count) for count in (2, 3))  # as in Adam
-    averages = [old.lerp(new, second_share) for old, new in zip(first, second, strict=True)]
-    expected = projected(projected(earlier, *first).lerp(latest, third_share), *averages)
-    assert error(problem.estimate(opt), expected) < 1e-10
+    a, g = (old.lerp(new, second_share) for old, new in zip(first, second, strict=True))
+    for index in range(2):
+        opt.step(problem.closure(index))
+    kfac = torch.kron(g, a)
+    measured, modelled = (oracles.damped(projected(projected(each, *first), a, g), DAMPING) for each in (block, kfac))
+    carried = oracles.damped(oracles.damped(kfac, DAMPING) @ modelled.inverse() @ measured, -DAMPING)
+    values, basis = torch.linalg.eigh(carried)
+    carried = basis * values.clamp(min=0) @ basis.T
+    assert error(problem.estimate(opt), carried) < 1e-10
+    opt.step(problem.closure(2))
+    assert error(problem.estimate(opt), carried.lerp(projected(latest, a, g), third_share)) < 1e-10
+
+
+def test_an_unchanged_basis_keeps_its_scales():
+    problem = Problem(torch.empty(0, dtype=torch.float64), 2)
+    opt = problem.optimizer("exact", inverses=1, decay=0.5)
+    for _ in range(4):
+        opt.step(problem.closure(0))
+    assert error(problem.estimate(opt), projected(*problem.exact(0, "exact"))) < 1e-10
+
+
+def test_inputs_that_turn_out_of_the_old_basis_are_not_overshot():
+    """The old basis spreads the new inputs over 200 directions, each of which looks 200 times too flat."""
+    layer, targets = nn.Linear(200, 1, bias=False).double(), torch.ones(1, 1).double()
+    opt = kf.EKFAC(layer, 0.0, 1e-4, trust_region=None, averaging=0.0, split="exact", decay=0.0)
+    first, second = torch.randn(2, 1, 200).double()
+    opt.step(lambda: F.mse_loss(layer(first), targets))
+    opt.param_groups[0]["lr"] = 1.0
+    before = opt.step(lambda: F.mse_loss(layer(second), targets))
+    assert F.mse_loss(layer(second), targets) < 1e-6 * before
