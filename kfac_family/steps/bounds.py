@@ -20,6 +20,8 @@ LEAST_PACE = 1.0  # over the root of the steps: a plateau still has to be crosse
 OUTLIER = 8.0  # a direction may be this many times the usual squared length before it is shortened further
 LENGTH_DECAY, LENGTH_RANGE = 0.95, (1e-4, 1e12)
 PEAK_DECAY, OVER_PEAK = 0.75, 4.0
+FIRST_TRUST, LEAST_TRUST = 0.5, 0.1  # shares of max_change; a new network's layers all push the same way
+DEEPEST_CUT, SLOWEST_RECOVERY = 1 / 3, 2e-3
 OUTPUT_ROOM = 3.0  # the loss's curvature describes an output layer over a longer way than it does the others
 # The squared norm of one output's weights under torch's default initialisation.
 USUAL_ROW = 1 / 3
@@ -54,6 +56,7 @@ class TrustRegion(StepRule):
             So the steps shorten when noise takes over. None does not follow the loss.
         max_change: Each block of P is at most this fraction of the block's weights, or of their usual initial size;
             an output layer three times that. Curvature says nothing of larger moves, and a new network has little.
+            Inner layers get less at first, and again after a step that has made the gradient explode.
     """
 
     needs = Need.STATISTICS
@@ -73,6 +76,7 @@ class TrustRegion(StepRule):
         self.progress = Progress()
         self.gain: Tensor | float = self.max_gain  # what the slope may promise now
         self.lengths: tuple[Tensor, Tensor] | None = None  # the usual squared length, and its recent peak
+        self.trust: Tensor | float = FIRST_TRUST  # the share of max_change that inner layers have now
 
     def shape_update(self, step: Step, update: Vector) -> Vector:
         if step.headroom is None:
@@ -81,18 +85,28 @@ class TrustRegion(StepRule):
             self.progress.observe(step.index + 1, step.measured_headroom)
             pace = self.progress.pace().clamp(min=LEAST_PACE / (step.index + 1) ** 0.5)
             self.gain = (self.pace * pace).clamp(max=self.max_gain)
-        length = self._smoothed(_noise_length(step) / step.headroom, step.index)
+        length = (_noise_length(step) / step.headroom).nan_to_num_().clamp_(*LENGTH_RANGE)
+        self._adapt_trust(length, step.index)
+        length = self._smoothed(length, step.index)
         scale = torch.minimum(length.div(self.fraction).rsqrt_(), self.gain / length).clamp_(max=1)
         step.scaled_by(scale)
         if self.max_change is None:
             return vectors.scaled(update, scale)
         direction = {name: step.direction[name] for name in update}
-        limits = _change_limits(step, direction, self.max_change, step.output_layers, OUTPUT_ROOM)
+        limits = _change_limits(step, direction, self.max_change, step.output_layers, OUTPUT_ROOM, self.trust)
         step.count("parameters_limited", limits < scale)
         return vectors.scaled_each(update, torch.minimum(limits, scale))
 
+    def _adapt_trust(self, length: Tensor, index: int) -> None:
+        if self.lengths is None:
+            return
+        recovery = max(1 / (index + RECENT), SLOWEST_RECOVERY)
+        self.trust = self.trust * (1 - recovery) + recovery
+        if index >= RECENT:  # before that, the length leaps because the curvature is still forming
+            cut = (OVER_PEAK * self.lengths[1] / length).clamp_(DEEPEST_CUT, 1)
+            self.trust = cut.mul_(self.trust).clamp_(min=LEAST_TRUST)
+
     def _smoothed(self, length: Tensor, index: int) -> Tensor:
-        length = length.nan_to_num_().clamp_(*LENGTH_RANGE)
         weight = max(1 - LENGTH_DECAY, RECENT / (index + 1))
         if self.lengths is None or weight >= 1:
             self.lengths = length, length
@@ -136,13 +150,15 @@ def _noise_length(step: Step) -> Tensor:
     return sum(lengths[1:], lengths[0])
 
 
-def _change_limits(step: Step, move: Vector, max_change: float, freer: frozenset[Layout], room: float) -> Tensor:
-    """For each parameter, the share of the move that keeps its block within `max_change`, or `room` times that."""
+def _change_limits(
+    step: Step, move: Vector, max_change: float, freer: frozenset[Layout], room: float, trust: Tensor | float = 1.0
+) -> Tensor:
+    """For each parameter, the share of the move that keeps its block within `max_change` times `trust` or `room`."""
     layouts = tuple(step.layouts[name] for name in move)
-    together, usual, reach = _grouping(layouts, max_change, freer, room, step.like.device, step.like.dtype)
+    together, usual, inner, outer = _grouping(layouts, max_change, freer, room, step.like.device, step.like.dtype)
     weights = [step.origin[name].to(step.like.dtype) for name in move]
     sizes, moves = vectors.squared_norms([*weights, *move.values()]).view(2, -1) @ together
-    return torch.maximum(sizes, usual).div_(moves).sqrt_().mul_(reach).clamp_(max=1)
+    return torch.maximum(sizes, usual).div_(moves).sqrt_().mul_(inner * trust + outer).clamp_(max=1)
 
 
 @lru_cache(maxsize=8)
@@ -153,14 +169,15 @@ def _grouping(
     room: float,
     device: torch.device,
     dtype: torch.dtype,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For parameters with these layouts: which pairs share a block, its usual squared norm, and its reach."""
+) -> tuple[Tensor, ...]:
+    """For parameters with these layouts: which pairs share a block, its usual squared norm, its reach if it is not
+    `freer`, and its reach if it is."""
     numbers = {layout: number for number, layout in enumerate(layouts)}
     blocks = torch.tensor([numbers[layout] for layout in layouts], device=device)
     usual = [layout.groups * layout.outputs * USUAL_ROW for layout in layouts]
-    reach = [max_change * (room if layout in freer else 1.0) for layout in layouts]
-    sizes = torch.tensor([usual, reach], device=device, dtype=dtype)
-    return (blocks[:, None] == blocks).to(dtype), sizes[0], sizes[1]
+    inner = [0.0 if layout in freer else max_change for layout in layouts]
+    outer = [max_change * room if layout in freer else 0.0 for layout in layouts]
+    return (blocks[:, None] == blocks).to(dtype), *torch.tensor([usual, inner, outer], device=device, dtype=dtype)
 
 
 def default_steps(momentum: float, trust_region: float | TrustRegion | None, averaging: float) -> list[StepRule]:

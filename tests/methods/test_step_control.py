@@ -63,16 +63,22 @@ def test_trust_region_follows_its_formula(settings, momentum, binding, device):
     opt = kf.SecondOrder(model, kf.ESTIMATORS["kfac"](statistics=3), lr=0.3, damping=0.01, steps=rules)
     layers, bound_by = [layer for layer in model if isinstance(layer, nn.Linear)], set()
     steps, losses, headroom, usual, peak, gain = [], [], None, None, None, settings["max_gain"]
+    trust, cuts = 0.5, set()
     for t in range(1, 180 if binding == "fraction" and not momentum else 30):
         sizes = [oracles.weights(layer).norm().clamp(min=(layer.out_features / 3) ** 0.5) for layer in layers]
         rows = torch.randint(len(x), (6,))
-        loss = float(opt.step(oracles.cross_entropy(model, x[rows], y[rows])))
+        louder = {14: 2.5, 17: 30, 20: 900}.get(t, 1) if binding == "change" else 1  # not on a step that measures
+        loss = float(opt.step(lambda rows=rows, louder=louder: louder * F.cross_entropy(model(x[rows]), y[rows])))
         step, update = opt.recipe.rules[-1].seen
         if t % 3 == 1:
             steps, losses, headroom = [*steps, t], [*losses, loss], (loss + (headroom or loss)) / 2
             if settings["pace"] and t > 1:
                 gain = min(settings["max_gain"], settings["pace"] * max(fitted_pace(steps, losses), t**-0.5))
         length = max(1e-4, float(flat(step.direction) @ flat(step.signal)) / headroom * (1 + momentum) / (1 - momentum))
+        trust += (1 - trust) / (t + 7) if t > 1 else 0
+        if t > 8:
+            cuts.add(cut := np.clip(4 * peak / length, 1 / 3, 1))
+            trust = max(0.1, trust * cut)
         usual = length if t <= 8 else usual + max(0.05, 8 / t) * (min(length, 8 * usual) - usual)
         peak = length if t <= 8 else max(length, 0.75 * peak)
         usual = min(usual, 4 * peak)
@@ -82,11 +88,13 @@ def test_trust_region_follows_its_formula(settings, momentum, binding, device):
         expected = []
         for layer, size, part in zip(layers, sizes, parts, strict=True):
             if settings["max_change"]:
-                scales["change"] = float(settings["max_change"] * size / part.norm()) * (1 + 2 * (layer is layers[-1]))
+                share = 3 if layer is layers[-1] else trust
+                scales["change"] = float(settings["max_change"] * size / part.norm()) * share
             bound_by.add(min(scales, key=scales.get))
             expected.append(-0.3 * min(scales.values()) * part)
         assert error(update, torch.cat(expected)) < 1e-6
     assert binding in bound_by
+    assert binding != "change" or {1 / 3, 1} < cuts
 
 
 def plain(model, rule, **options):
