@@ -8,6 +8,7 @@ from kfac_family.curvature.adam_eigenbasis import GRADIENT_MATRIX, AdamEigenbasi
 from kfac_family.curvature.block import Block
 from kfac_family.curvature.source import Source
 from kfac_family.curvature.whole import second_moments
+from kfac_family.part import is_built_in
 from kfac_family.tally import Sums
 
 
@@ -16,6 +17,10 @@ class GradientMoments(Source):
 
     provides = "gradients"
     records = False
+
+    @property
+    def completes_stacks(self) -> bool:
+        return is_built_in(type(self))  # a subclass may treat each block in its own way
 
     def complete(self, block: Block, tallied: Sums, of_loss: Sums, gradient: Callable[[], Tensor]) -> Sums:
         matrix = gradient()

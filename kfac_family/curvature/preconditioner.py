@@ -12,7 +12,6 @@ from kfac_family.curvature.block import Block
 from kfac_family.curvature.blocks import Blocks
 from kfac_family.curvature.estimator import Estimator
 from kfac_family.curvature.factorisation import factorise
-from kfac_family.curvature.moments import GradientMoments
 from kfac_family.curvature.plan import WHOLE
 from kfac_family.curvature.probes import uniform_source
 from kfac_family.curvature.secant_rule import SecantKronecker, learn_pairs
@@ -44,7 +43,7 @@ class Preconditioner(Part):
         for estimator in estimators.values():
             estimator.source.serve(estimator.rules(), others)
             self.needs |= estimator.source.needs
-        self.tracks_headroom = Need.STATISTICS in others
+        self.sizes_steps = Need.STATISTICS in others  # whether other parts read the headroom and the output layers
         self.headroom: Tensor | None = None
         self.typical_eigenvalue: Tensor | None = None
         self.paired: list[Block] = []  # the blocks that await this step's replay
@@ -68,12 +67,12 @@ class Preconditioner(Part):
 
         def observe(evaluation: Evaluation, tally: Tally) -> None:
             blocks.see(use.layout for use in evaluation.uses)
-            if self.tracks_headroom:
+            if self.sizes_steps:
                 blocks.see_inner(name for use in evaluation.inner_uses() for name in use.layout.names)
             if unplaced := [name for name in wanted if name not in blocks.of_name]:
                 blocks.cover(name for name in unplaced if evaluation.reaches(subject.parameters[name]))
             targets = self._targets(evaluation, [block for block in blocks if block.awaited], like)
-            if targets and self.tracks_headroom:
+            if targets and self.sizes_steps:
                 tally.add(LOSS, {HEADROOM: loss_size.headroom(evaluation)}, 1)
             # Sources that read the real backward pass go last, because it frees the graph.
             for owner in sorted(targets, key=lambda owner: Need.REPLAY in blocks.estimators[owner].source.needs):
@@ -196,7 +195,7 @@ class Preconditioner(Part):
         """Moments of the gradient are measured a stack at a time. Recorded statistics come for each block."""
 
         def apart(block: Block) -> Hashable:
-            return block.updates if type(self.blocks.estimator(block).source) is GradientMoments else block
+            return block.updates if self.blocks.estimator(block).source.completes_stacks else block
 
         return stacks(blocks, on_cpu, apart)
 

@@ -30,6 +30,11 @@ class Source(Part):
     provides: ClassVar[str]  # matched against what a rule `reads`
     records: ClassVar[bool] = True  # whether it needs the layers' rows
 
+    @property
+    def completes_stacks(self) -> bool:
+        """Whether `complete` can take the gradients of several blocks as the groups of one."""
+        return False
+
     def serve(self, rules: Sequence[Rule], needs: Need) -> None:
         """Learn who will read the statistics, so as to skip those that nobody does."""
 

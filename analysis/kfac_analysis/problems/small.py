@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from kfac_analysis.data import generated
 from kfac_analysis.problems.autoencoders import binary_entropy
 from kfac_analysis.problems.problem import PROBLEMS, Examples, Problem
+from kfac_analysis.problems.recurrent import LastState
 
 TRAINING, HELD_OUT, BATCH_SIZE = 2048, 512, 64
 
@@ -49,18 +50,9 @@ def small_cnn(data_dir: Path | None) -> Problem:
     )
 
 
-class AddingLSTM(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.lstm = nn.LSTM(2, 12, batch_first=True)
-        self.head = nn.Linear(12, 1)
-
-    def forward(self, sequences: Tensor) -> Tensor:
-        sums: Tensor = self.head(self.lstm(sequences)[0][:, -1])
-        return sums
-
-
 @PROBLEMS.register("small-lstm")
 def small_lstm(data_dir: Path | None) -> Problem:
     """An LSTM adds two of 6 numbers, for `compare`; needs no data"""
-    return _problem(AddingLSTM, F.mse_loss, Examples(*generated.adding(TRAINING + HELD_OUT, length=6)))
+    return _problem(
+        partial(LastState, nn.LSTM, 2, 12, 1), F.mse_loss, Examples(*generated.adding(TRAINING + HELD_OUT, length=6))
+    )

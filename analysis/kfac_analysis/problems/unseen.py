@@ -1,33 +1,24 @@
 """Two problems that had no part in choosing the defaults. Keep it so: they are the test of those."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from kfac_analysis.data import generated, published
 from kfac_analysis.problems.problem import PROBLEMS, Examples, Problem
+from kfac_analysis.problems.recurrent import LastState
 
 CROPS, HOLE = 50, slice(7, 17)
-
-
-class RowReader(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.gru = nn.GRU(28, 96, batch_first=True)
-        self.head = nn.Linear(96, 10)
-
-    def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.gru(images)[0][:, -1])
-        return logits
 
 
 @PROBLEMS.register("mnist-gru")
 def mnist_gru(data_dir: Path | None) -> Problem:
     """A GRU classifies MNIST, a row at a time"""
     train, held_out = (Examples(*split) for split in published.labelled_mnist(data_dir))
-    return Problem(RowReader, F.cross_entropy, train, held_out, batch_size=128)
+    return Problem(partial(LastState, nn.GRU, 28, 96, 10), F.cross_entropy, train, held_out, batch_size=128)
 
 
 def _hourglass() -> nn.Sequential:
