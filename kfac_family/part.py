@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 _PLAIN = frozenset({bool, int, float, str, type(None), Tensor})
+_MUTABLE = frozenset({dict, list})
 
 
 class Need(Flag):
@@ -79,7 +80,7 @@ def is_built_in(definition: Callable[..., Any]) -> bool:
 def snapshot(root: Part, idle: bool = False) -> Callable[[], None]:
     """Return a function that puts the part back as it is now. No tensor is copied."""
     saved = [
-        (part, {name: value.copy() if type(value) in (dict, list) else value for name, value in vars(part).items()})
+        (part, {name: value.copy() if type(value) in _MUTABLE else value for name, value in vars(part).items()})
         for part in root.parts(idle)
     ]
 

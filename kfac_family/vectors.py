@@ -24,7 +24,10 @@ def _many_and_small(tensors: Sequence[Tensor]) -> bool:
 
 
 def scaled(vector: Vector, factor: Tensor | float) -> Vector:
-    return dict(zip(vector, torch._foreach_mul(list(vector.values()), factor), strict=True))
+    tensors = list(vector.values())
+    if tensors[0].is_cpu and not isinstance(factor, Tensor):  # or the number is converted again for each tensor
+        factor = torch.scalar_tensor(factor, dtype=tensors[0].dtype)
+    return dict(zip(vector, torch._foreach_mul(tensors, factor), strict=True))
 
 
 def scaled_each(vector: Vector, factors: Tensor) -> Vector:

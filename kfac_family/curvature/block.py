@@ -20,3 +20,7 @@ class Block(Part):
         self.owed = False  # inverses fell due while it was not in use
         self.damped_at = 0.0  # the policy's value at that factorisation
         self.events: dict[str, int] = {}
+
+    def parts(self, idle: bool = False) -> list[Part]:
+        # What lies inside a stackable rule is shared by the whole stack, so no step changes it.
+        return [self, self.rule] if self.stackable and not idle else super().parts(idle)

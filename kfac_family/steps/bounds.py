@@ -75,8 +75,8 @@ class TrustRegion(StepRule):
         self.max_change = None if max_change is None else settings.positive("max_change", max_change)
         self.progress = Progress()
         self.gain: Tensor | float = self.max_gain  # what the slope may promise now
-        self.lengths: tuple[Tensor, Tensor] | None = None  # the usual squared length, and its recent peak
-        self.trust: Tensor | float = FIRST_TRUST  # the share of max_change that inner layers have now
+        self.lengths: tuple[Tensor, Tensor] | None = None  # the usual squared length, and OVER_PEAK recent peaks
+        self.trust: Tensor | None = None  # the share of max_change that inner layers have now
 
     def shape_update(self, step: Step, update: Vector) -> Vector:
         if step.headroom is None:
@@ -86,7 +86,7 @@ class TrustRegion(StepRule):
             pace = self.progress.pace().clamp(min=LEAST_PACE / (step.index + 1) ** 0.5)
             self.gain = (self.pace * pace).clamp(max=self.max_gain)
         length = (_noise_length(step) / step.headroom).nan_to_num_().clamp_(*LENGTH_RANGE)
-        self._adapt_trust(length, step.index)
+        self.trust = self._trust_after(length, step.index)
         length = self._smoothed(length, step.index)
         scale = torch.minimum(length.div(self.fraction).rsqrt_(), self.gain / length).clamp_(max=1)
         step.scaled_by(scale)
@@ -97,25 +97,24 @@ class TrustRegion(StepRule):
         step.count("parameters_limited", limits < scale)
         return vectors.scaled_each(update, torch.minimum(limits, scale))
 
-    def _adapt_trust(self, length: Tensor, index: int) -> None:
-        if self.lengths is None:
-            return
+    def _trust_after(self, length: Tensor, index: int) -> Tensor:
+        if self.lengths is None or self.trust is None:
+            return torch.full_like(length, FIRST_TRUST)
+        # In the first steps the length leaps because the curvature is still forming.
+        cut = (self.lengths[1] / length).clamp_(DEEPEST_CUT if index >= RECENT else 1, 1)
         recovery = max(1 / (index + RECENT), SLOWEST_RECOVERY)
-        self.trust = self.trust * (1 - recovery) + recovery
-        if index >= RECENT:  # before that, the length leaps because the curvature is still forming
-            cut = (OVER_PEAK * self.lengths[1] / length).clamp_(DEEPEST_CUT, 1)
-            self.trust = cut.mul_(self.trust).clamp_(min=LEAST_TRUST)
+        return (cut * self.trust).lerp_(cut, recovery).clamp_(min=LEAST_TRUST)
 
     def _smoothed(self, length: Tensor, index: int) -> Tensor:
-        weight = max(1 - LENGTH_DECAY, RECENT / (index + 1))
+        weight, ceiling = max(1 - LENGTH_DECAY, RECENT / (index + 1)), OVER_PEAK * length
         if self.lengths is None or weight >= 1:
-            self.lengths = length, length
+            self.lengths = length, ceiling
             return length
-        usual, peak = self.lengths
-        peak = torch.maximum(length, PEAK_DECAY * peak)
+        usual = self.lengths[0]
+        ceiling.clamp_(min=PEAK_DECAY * self.lengths[1])
         # A mean forgets slowly, and would hold the steps back long after a spike or a change of task.
-        usual = usual.lerp(torch.minimum(length, OUTLIER * usual), weight).clamp_(max=OVER_PEAK * peak)
-        self.lengths = usual, peak
+        usual = usual.lerp(torch.minimum(length, OUTLIER * usual), weight).clamp_(max=ceiling)
+        self.lengths = usual, ceiling
         return torch.maximum(usual, length / OUTLIER)
 
 
@@ -134,9 +133,9 @@ class ChangeLimit(StepRule):
 
     def shape_update(self, step: Step, update: Vector) -> Vector:
         free = step.output_layers.union(layout for layout in step.layouts.values() if layout.kind == WHOLE)
-        limits = _change_limits(step, update, self.max_change, free, torch.inf)
+        limits = _change_limits(step, update, self.max_change, free, torch.inf, step.like.new_ones(()))
         step.count("parameters_limited", limits < 1)
-        step.scaled_by(scale := limits.min())
+        step.scaled_by(scale := limits.min().clamp_(max=1))
         step.too_long = bool(scale < 1)
         return vectors.scaled(update, scale) if step.too_long else update
 
@@ -151,14 +150,14 @@ def _noise_length(step: Step) -> Tensor:
 
 
 def _change_limits(
-    step: Step, move: Vector, max_change: float, freer: frozenset[Layout], room: float, trust: Tensor | float = 1.0
+    step: Step, move: Vector, max_change: float, freer: frozenset[Layout], room: float, trust: Tensor
 ) -> Tensor:
-    """For each parameter, the share of the move that keeps its block within `max_change` times `trust` or `room`."""
+    """For each parameter, the largest multiple of the move that keeps its block within `max_change` times `trust` or `room`."""
     layouts = tuple(step.layouts[name] for name in move)
     together, usual, inner, outer = _grouping(layouts, max_change, freer, room, step.like.device, step.like.dtype)
     weights = [step.origin[name].to(step.like.dtype) for name in move]
     sizes, moves = vectors.squared_norms([*weights, *move.values()]).view(2, -1) @ together
-    return torch.maximum(sizes, usual).div_(moves).sqrt_().mul_(inner * trust + outer).clamp_(max=1)
+    return torch.maximum(sizes, usual).div_(moves).sqrt_().mul_(outer.addcmul(inner, trust))
 
 
 @lru_cache(maxsize=8)

@@ -95,7 +95,7 @@ class Averaging(StepRule):
             for kept, own in alike.items():
                 self.ahead |= vectors.added(own, self.ahead, kept) if kept else own
             self.kept |= dict.fromkeys(part, (1 - follows, rate))
-            moves = torch._foreach_mul(list(part.values()), 1 - self.share)
+            moves = list(vectors.scaled(part, 1 - self.share).values())
             torch._foreach_add_(moves, [self.ahead[name] for name in part], alpha=self.share * follows)
             result |= zip(part, moves, strict=True)
         return result
