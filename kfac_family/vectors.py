@@ -26,7 +26,7 @@ def _many_and_small(tensors: Sequence[Tensor]) -> bool:
 def scaled(vector: Vector, factor: Tensor | float) -> Vector:
     tensors = list(vector.values())
     if tensors[0].is_cpu and not isinstance(factor, Tensor):  # or the number is converted again for each tensor
-        factor = torch.scalar_tensor(factor, dtype=tensors[0].dtype)
+        factor = torch.scalar_tensor(factor, dtype=tensors[0].dtype, device=tensors[0].device)
     return dict(zip(vector, torch._foreach_mul(tensors, factor), strict=True))
 
 

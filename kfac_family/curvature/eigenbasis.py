@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from kfac_family.curvature.factors import eigenpairs
@@ -12,6 +13,8 @@ from kfac_family.tally import Sums
 from kfac_layers import Layout, Rows, Sample
 
 SCALES, DAMPING = "scales", "damping"
+NULL = {INPUTS: "null inputs", OUTPUTS: "null outputs"}  # columns that are 1 where an eigenvalue is only rounding
+NULL_ROUNDINGS = 10
 PER_EXAMPLE_ELEMENTS = 2**22
 
 
@@ -68,6 +71,7 @@ class CorrectedEigenbasis(Eigenbasis):
 
     S starts as e_G e_A', and is measured in the basis in use. A new basis starts from its own e_G e_A', times the
     correction that the old one had found. With a `split`, S is damped by what factored damping adds to e_G e_A'.
+    Rounding alone chooses the basis of a side's null space, so those directions share the mean of their scales.
     """
 
     reads = frozenset({"probes"})
@@ -90,7 +94,8 @@ class CorrectedEigenbasis(Eigenbasis):
     def absorb(self, statistics: Sums, weight: float) -> None:
         super().absorb({name: value for name, value in statistics.items() if name != SCALES}, weight)
         if SCALES in statistics:
-            scales = self.inverses[SCALES].lerp(statistics[SCALES], weight) if self.measured else statistics[SCALES]
+            scales = _pooled_scales(statistics[SCALES], self.inverses)
+            scales = self.inverses[SCALES].lerp(scales, weight) if self.measured else scales
             self.inverses, self.measured = self.inverses | {SCALES: scales}, True
 
     def _diagonal(self, values: Sums, bases: Sums, moments: Sums, damping: Damping) -> Sums:
@@ -98,23 +103,39 @@ class CorrectedEigenbasis(Eigenbasis):
         if self.split is not None:  # (e_G + d_G)(e_A + d_A)' - e_G e_A'
             on_inputs, on_outputs = self.split.divide(damping, self.sizes(moments))
             diagonal[DAMPING] = (values[OUTPUTS] + on_outputs) * on_inputs + values[INPUTS].mT * on_outputs
+        for side in bases:
+            rounding = NULL_ROUNDINGS * torch.finfo(values[side].dtype).eps * values[side].amax(1, keepdim=True)
+            diagonal[NULL[side]] = (values[side] <= rounding).to(rounding)
         if self.measured:
-            diagonal[SCALES] = self._carried_over(values, bases, diagonal[SCALES], diagonal[DAMPING])
+            diagonal[SCALES] = self._carried_over(values, bases | diagonal)
         return diagonal
 
-    def _carried_over(self, values: Sums, bases: Sums, products: Tensor, added: Tensor) -> Tensor:
-        """The new e_G e_A' times the ratio of S to K-FAC, both damped and seen through the old basis.
+    def _carried_over(self, values: Sums, new: Sums) -> Tensor:
+        """The new e_G e_A' times the ratio of S to it, both damped and seen through the old basis.
 
         S itself would not do. The old basis smears a new, sharply curved direction over many flat ones.
         """
-        overlaps = {side: (self.inverses[side].to(basis).mT @ basis).square() for side, basis in bases.items()}
-        smeared = values | {side: overlap.mT @ (overlap @ values[side]) for side, overlap in overlaps.items()}
-        correction = (rotate(self.inverses[SCALES].to(products), overlaps) + added) / (_products(smeared) + added)
-        return ((products + added) * correction - added).clamp_(min=0)
+        old, added = {name: tensor.to(new[SCALES]) for name, tensor in self.inverses.items()}, new[DAMPING]
+        overlaps, smeared = {side: (old[side].mT @ new[side]).square() for side in self.dense}, dict(values)
+        for side, overlap in overlaps.items():
+            smeared[side] = _pooled(overlap.mT @ _pooled(overlap @ values[side], old[NULL[side]]), new[NULL[side]])
+        correction = (_pooled_scales(rotate(old[SCALES], overlaps), new) + added) / (_products(smeared) + added)
+        return ((new[SCALES] + added) * correction - added).clamp_(min=0)
 
 
 def _products(values: Sums) -> Tensor:
     return values[OUTPUTS] * values[INPUTS].mT
+
+
+def _pooled(rows: Tensor, chosen: Tensor) -> Tensor:
+    """Replace the chosen rows by their mean."""
+    return rows.lerp(chosen.mT @ rows / chosen.sum(1, keepdim=True).clamp(min=1), chosen)
+
+
+def _pooled_scales(scales: Tensor, inverses: Sums) -> Tensor:
+    if INPUTS in inverses:
+        scales = _pooled(scales.mT, inverses[NULL[INPUTS]]).mT.contiguous()
+    return _pooled(scales, inverses[NULL[OUTPUTS]]) if OUTPUTS in inverses else scales
 
 
 def _squared_gradients(a: Tensor, g: Tensor, bases: Sums) -> Tensor:

@@ -152,7 +152,7 @@ def _noise_length(step: Step) -> Tensor:
 def _change_limits(
     step: Step, move: Vector, max_change: float, freer: frozenset[Layout], room: float, trust: Tensor
 ) -> Tensor:
-    """For each parameter, the largest multiple of the move that keeps its block within `max_change` times `trust` or `room`."""
+    """For each parameter, the multiple of the move that changes its block by `max_change` times `trust` or `room`."""
     layouts = tuple(step.layouts[name] for name in move)
     together, usual, inner, outer = _grouping(layouts, max_change, freer, room, step.like.device, step.like.dtype)
     weights = [step.origin[name].to(step.like.dtype) for name in move]

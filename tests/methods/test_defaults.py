@@ -44,6 +44,20 @@ def test_steps_ignore_the_scale_and_the_constant_of_the_loss(method, factor, con
     assert error(changed, trajectory(method, model, loss)) < 1e-6
 
 
+@pytest.mark.parametrize("method", SCALE_FREE)
+def test_steps_ignore_the_scale_of_the_loss_when_layers_are_wider_than_the_batch(method, device):
+    """The factors then have null spaces, whose eigenvectors are chosen by rounding."""
+    model = nn.Sequential(nn.Linear(10, 24), nn.Tanh(), nn.Linear(24, 24), nn.Tanh(), nn.Linear(24, 2))
+    model, batches = model.to(device, torch.float64), torch.randn(12, 4, 12, dtype=torch.float64, device=device)
+    moves = []
+    for factor in (1.0, 1e3):
+        opt = method(twin := deepcopy(model))
+        for batch in batches:
+            opt.step(lambda b=batch, twin=twin, factor=factor: factor * F.mse_loss(twin(b[:, :10]), b[:, 10:]))
+        moves.append(oracles.weights(twin) - oracles.weights(model))
+    assert error(*moves) < 1e-6
+
+
 def test_ekfac_starts_as_kfac_with_the_same_factored_damping(device):
     model, x, y = regression(device)
     updates = [
