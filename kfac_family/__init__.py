@@ -17,7 +17,7 @@ from kfac_family.curvature.secant_rule import SecantKronecker
 from kfac_family.curvature.source import Source
 from kfac_family.curvature.time_series import LongSeries, SymmetricSeries
 from kfac_family.damping.pairs import DoubleDamping, Powell, PowellLM, Repair, SecantPair, TowardsIdentity, Undamped
-from kfac_family.damping.policies import Constant, LevenbergMarquardt, Policy, Scheduled
+from kfac_family.damping.policies import Constant, LevenbergMarquardt, Policy, Relaxing, Scheduled
 from kfac_family.damping.splits import Split, SquareRoot, TraceRatio, Undivided
 from kfac_family.guard import NumericalFailure
 from kfac_family.methods.ekfac import EKFAC
@@ -89,6 +89,7 @@ __all__ = [
     "Powell",
     "PowellLM",
     "QuadraticModel",
+    "Relaxing",
     "Repair",
     "Rule",
     "Scheduled",

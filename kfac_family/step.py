@@ -37,6 +37,7 @@ class Step:
     too_long = False  # whether a rule found the direction longer than the curvature can vouch for
     headroom: Tensor | None = None  # about how far the loss could still fall
     measured_headroom: Tensor | None = None  # the same for this batch alone, on a step that takes statistics
+    promise: Tensor | None = None  # the fall that the direction's slope usually promises, in headrooms
     output_layers: frozenset[Layout] = frozenset()  # the blocks that feed no other
     layouts: dict[str, Layout]  # the block of each parameter, if there is an estimator
 

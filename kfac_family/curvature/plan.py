@@ -56,7 +56,7 @@ def _misfits(layouts: Iterable[Layout], shapes: Mapping[str, torch.Size]) -> set
 def _tiles(pieces: list[Piece], size: int) -> bool:
     if sum(torch.Size(piece.size).numel() for piece in pieces) != size:
         return False
-    covered = torch.zeros(size, dtype=torch.bool)
+    covered = torch.zeros(size, dtype=torch.bool, device="cpu")
     for piece in pieces:
         piece.window(covered).fill_(True)
     return bool(covered.all())

@@ -45,7 +45,7 @@ class Preconditioner(Part):
             self.needs |= estimator.source.needs
         self.sizes_steps = Need.STATISTICS in others  # whether other parts read the headroom and the output layers
         self.headroom: Tensor | None = None
-        self.typical_eigenvalue: Tensor | None = None
+        self.unit: Tensor | None = None  # of a relative lambda
         self.paired: list[Block] = []  # the blocks that await this step's replay
 
     @property
@@ -122,10 +122,10 @@ class Preconditioner(Part):
         for block in ready:
             block.owed = False
         if policy.relative and due:
-            self.typical_eigenvalue = _typical_eigenvalue(
-                [block for block in blocks if block.updates], step, self.headroom
+            self.unit = policy.unit(
+                _typical_eigenvalue([block for block in blocks if block.updates], step, self.headroom)
             )
-        unit = self.typical_eigenvalue if policy.relative else None
+        unit = self.unit if policy.relative else None
         step.damping = step.like.new_full((), policy.value) if unit is None else unit * policy.value
         for block in due:
             block.fresh, block.damped_at = False, policy.value

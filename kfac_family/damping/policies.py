@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from math import nan
 
+from torch import Tensor
+
 from kfac_family import settings, vectors
 from kfac_family.part import Need, Part
 from kfac_family.registries import DAMPING
@@ -23,10 +25,40 @@ class Policy(Part):
     def adapt(self, step: Step) -> None:
         """Called once the update is chosen. Setting `step.update = None` rejects it."""
 
+    def unit(self, typical_eigenvalue: Tensor) -> Tensor:
+        """What a relative `value` is multiplied by. Called whenever blocks are about to be factorised."""
+        return typical_eigenvalue
+
 
 @DAMPING.register("constant")
 class Constant(Policy):
     """A fixed value."""
+
+
+@DAMPING.register("relaxing")
+class Relaxing(Policy):
+    """`value` typical eigenvalues, or less while the direction promises less than a Newton step to a perfect fit would.
+
+    A few large eigenvalues, as from one input in other units, can make that lambda hide all the other directions.
+    The promise is the one that `TrustRegion` measures. Without that rule, lambda stays at `value` typical eigenvalues.
+    """
+
+    NEWTON_PROMISE = 2.0  # on a quadratic, the slope promises twice the fall
+    FASTEST, LEAST_SHARE = 10.0, 1e-12  # each factor gets the root, and less would be lost in float32
+
+    def __init__(self, value: float = 0.04) -> None:
+        super().__init__(value, relative=True)
+        self.share: Tensor | float = 1.0
+        self.promise: Tensor | None = None
+
+    def adapt(self, step: Step) -> None:
+        self.promise = step.promise
+
+    def unit(self, typical_eigenvalue: Tensor) -> Tensor:
+        if self.promise is not None:
+            factor = (self.promise / self.NEWTON_PROMISE).square_().clamp_(1 / self.FASTEST, self.FASTEST)
+            self.share = factor.mul_(self.share).clamp_(self.LEAST_SHARE, 1)
+        return typical_eigenvalue * self.share
 
 
 @DAMPING.register("scheduled")

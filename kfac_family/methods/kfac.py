@@ -12,7 +12,7 @@ from kfac_family.curvature.interval import Interval
 from kfac_family.curvature.kronecker import Kronecker
 from kfac_family.curvature.rule import Rule
 from kfac_family.curvature.time_series import LongSeries, SymmetricSeries
-from kfac_family.damping.policies import Constant, Policy
+from kfac_family.damping.policies import Policy, Relaxing
 from kfac_family.damping.splits import SquareRoot, TraceRatio
 from kfac_family.methods.options import Common, checked_keywords, composed
 from kfac_family.optimizer import SecondOrder
@@ -25,7 +25,7 @@ STATISTICS = Interval(12, first=16, ramp=8)
 INVERSES = Interval(24, first=16, ramp=4)
 DECAY = 0.8
 PAPER_INVERSES = Interval(20, first=20)
-DAMPING = Constant(0.04, relative=True)
+DAMPING = Relaxing()
 
 _SERIES = {"symmetric": SymmetricSeries, "long": LongSeries}
 

@@ -87,7 +87,7 @@ class TrustRegion(StepRule):
             self.gain = (self.pace * pace).clamp(max=self.max_gain)
         length = (_noise_length(step) / step.headroom).nan_to_num_().clamp_(*LENGTH_RANGE)
         self.trust = self._trust_after(length, step.index)
-        length = self._smoothed(length, step.index)
+        length = step.promise = self._smoothed(length, step.index)
         scale = torch.minimum(length.div(self.fraction).rsqrt_(), self.gain / length).clamp_(max=1)
         step.scaled_by(scale)
         if self.max_change is None:
@@ -101,7 +101,7 @@ class TrustRegion(StepRule):
         if self.lengths is None or self.trust is None:
             return torch.full_like(length, FIRST_TRUST)
         # In the first steps the length leaps because the curvature is still forming.
-        cut = (self.lengths[1] / length).clamp_(DEEPEST_CUT if index >= RECENT else 1, 1)
+        cut = (self.lengths[1] / length).mul_(OUTLIER / OVER_PEAK).clamp_(DEEPEST_CUT if index >= RECENT else 1, 1)
         recovery = max(1 / (index + RECENT), SLOWEST_RECOVERY)
         return (cut * self.trust).lerp_(cut, recovery).clamp_(min=LEAST_TRUST)
 

@@ -18,7 +18,7 @@ def refusal(estimator, policy, rule, solver):
     """What the message must say, for the combinations that mean nothing."""
     if estimator is None and solver == "direct":
         return "needs an estimator"
-    if estimator in (None, *MOMENTS) and rule in ("trust-region", "change-limit"):
+    if estimator in (None, *MOMENTS) and (rule in ("trust-region", "change-limit") or policy == "relaxing"):
         return "needs the size of the loss's curvature"
     if estimator in MOMENTS and (policy == "levenberg-marquardt" or solver == "cg"):
         return "only an epsilon"

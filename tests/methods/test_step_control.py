@@ -67,7 +67,7 @@ def test_trust_region_follows_its_formula(settings, momentum, binding, device):
     for t in range(1, 180 if binding == "fraction" and not momentum else 30):
         sizes = [oracles.weights(layer).norm().clamp(min=(layer.out_features / 3) ** 0.5) for layer in layers]
         rows = torch.randint(len(x), (6,))
-        louder = {14: 2.5, 17: 30, 20: 900}.get(t, 1) if binding == "change" else 1  # not on a step that measures
+        louder = {14: 3.5, 17: 30, 20: 900}.get(t, 1) if binding == "change" else 1  # not on a step that measures
         loss = float(opt.step(lambda rows=rows, louder=louder: louder * F.cross_entropy(model(x[rows]), y[rows])))
         step, update = opt.recipe.rules[-1].seen
         if t % 3 == 1:
@@ -77,7 +77,7 @@ def test_trust_region_follows_its_formula(settings, momentum, binding, device):
         length = max(1e-4, float(flat(step.direction) @ flat(step.signal)) / headroom * (1 + momentum) / (1 - momentum))
         trust += (1 - trust) / (t + 7) if t > 1 else 0
         if t > 8:
-            cuts.add(cut := np.clip(4 * peak / length, 1 / 3, 1))
+            cuts.add(cut := np.clip(8 * peak / length, 1 / 3, 1))
             trust = max(0.1, trust * cut)
         usual = length if t <= 8 else usual + max(0.05, 8 / t) * (min(length, 8 * usual) - usual)
         peak = length if t <= 8 else max(length, 0.75 * peak)
@@ -95,6 +95,38 @@ def test_trust_region_follows_its_formula(settings, momentum, binding, device):
         assert error(update, torch.cat(expected)) < 1e-6
     assert binding in bound_by
     assert binding != "change" or {1 / 3, 1} < cuts
+
+
+def test_lambda_relaxes_while_the_direction_promises_little(device):
+    model, x, y = oracles.classification(device=device)
+    estimator, rules = kf.ESTIMATORS["kfac"](statistics=1, inverses=2), [kf.TrustRegion(), Spy()]
+    opt, fixed = (
+        kf.SecondOrder(model, estimator, lr=0.0, damping=policy, steps=rules)
+        for policy in (kf.Relaxing(1e3), kf.Constant(1e3, relative=True))
+    )
+    share, promise, shares = 1.0, None, []
+    for index in range(8):  # so early, the promise is each step's own
+        loss = opt.step(oracles.cross_entropy(model, x, y))
+        fixed.step(oracles.cross_entropy(model, x, y))
+        if index and index % 2 == 0:
+            shares.append(share := min(1, share * np.clip((promise / 2) ** 2, 0.1, 10)))
+        assert opt.diagnostics["damping"] == pytest.approx(share * fixed.diagnostics["damping"])
+        step = opt.recipe.rules[-1].seen[0]
+        promise = float(flat(step.direction) @ flat(step.gradient) / loss)
+    assert shares == pytest.approx([0.1, 0.01, 0.001])
+
+
+@pytest.mark.parametrize("method", [kf.KFAC, kf.EKFAC, kf.KBFGS])
+def test_an_input_in_other_units_does_not_hide_the_rest(method):
+    model, x = nn.Linear(10, 1), torch.randn(2048, 10)
+    y = x @ torch.randn(10, 1) + 0.1 * torch.randn(2048, 1)
+    x[:, 9] *= 1000
+    rows = oracles.with_ones(x).double()
+    least = F.mse_loss(rows @ torch.linalg.lstsq(rows, y.double()).solution, y.double())
+    opt = method(model)
+    for batch in torch.randint(len(x), (250, 64)):
+        opt.step(lambda batch=batch: F.mse_loss(model(x[batch]), y[batch]))
+    assert F.mse_loss(model(x), y) < 1.1 * least
 
 
 def plain(model, rule, **options):

@@ -82,7 +82,7 @@ def own_damping(optimizer: Optimizer) -> OwnDamping | None:
     if not isinstance(optimizer, kf.SecondOrder):
         return None
     policy, preconditioner = optimizer.recipe.damping, optimizer.preconditioner
-    unit = None if preconditioner is None else preconditioner.typical_eigenvalue
+    unit = None if preconditioner is None else preconditioner.unit
     if (preconditioner is not None and not preconditioner.records) or (policy.relative and unit is None):
         return None
     l2 = l2_of(optimizer.param_groups[0])
