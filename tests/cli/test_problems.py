@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from scipy.integrate import odeint
 from torch import nn
 
 from kfac_analysis import PROBLEMS, InputError
@@ -78,6 +79,21 @@ def test_the_resnet_is_judged_on_portraits_that_it_never_saw(monkeypatch):
     assert not torch.isin(*shown).any()
     assert torch.equal(torch.cat(shown) // 10, torch.cat([problem.train.targets, problem.held_out.targets]).float())
     assert problem.model()(problem.train.inputs[:3]).shape == (3, 40)
+
+
+def test_forecasts_follow_the_lorenz_equations():
+    problem = PROBLEMS["lorenz-forecast"](None)
+    batch = problem.held_out[:2]
+    assert problem.model()(batch.inputs).shape == batch.targets.shape == (2, 3, 16)
+    assert torch.equal(batch.inputs[:, 0, -6:], batch.targets[:, 0, :6])  # ten samples ahead
+
+    def velocity(state, time):
+        x, y, z = state
+        return 10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z
+
+    path = batch.targets[0].T * 8 + torch.tensor([0, 0, 25])
+    expected = odeint(velocity, path[0].numpy(), [0.04 * sample for sample in range(8)])
+    assert (path[:8] - torch.from_numpy(expected)).abs().max() < 0.2
 
 
 def test_inpainting_hides_the_middle_and_holds_out_whole_people(monkeypatch):

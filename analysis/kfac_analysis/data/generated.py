@@ -68,3 +68,20 @@ def arm(count: int, links: int, noise: float) -> tuple[Tensor, Tensor]:
     headings = angles.cumsum(1)
     tips = torch.stack([headings.cos().mean(1), headings.sin().mean(1)], dim=1)
     return angles, tips + torch.from_numpy(random.normal(0, noise, (count, 2))).float()
+
+
+def lorenz(count: int, length: int) -> Tensor:
+    """Paths (count, 3, length) on the Lorenz attractor, 0.04 apart in time, as (x, y, z - 25) / 8."""
+
+    def velocity(state: Tensor) -> Tensor:
+        x, y, z = state
+        return torch.stack([10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z])
+
+    centre, dt = torch.tensor([[0.0], [0.0], [25.0]], dtype=torch.float64), 0.01
+    state, path = centre + _uniform(np.random.default_rng(0), -10, 10, 3, count), []
+    for sample in range(-100, length):  # the first hundred bring it onto the attractor
+        for _ in range(4):
+            state = state + dt * velocity(state + dt / 2 * velocity(state))
+        if sample >= 0:
+            path.append(((state - centre) / 8).float().T)
+    return torch.stack(path, dim=2)
