@@ -33,11 +33,13 @@ class Step:
     direction: Vector  # the solver's answer to `signal`; it points uphill
     update: Vector | None = None  # what will be added to the weights; None undoes the step
     damping: Tensor  # lambda, in the units of the curvature
+    input_share: Tensor | float = 1.0  # of lambda, for the input side of a Kronecker product
     damped_exactly = False  # whether the solver added lambda to the exact curvature
     too_long = False  # whether a rule found the direction longer than the curvature can vouch for
     headroom: Tensor | None = None  # about how far the loss could still fall
     measured_headroom: Tensor | None = None  # the same for this batch alone, on a step that takes statistics
     promise: Tensor | None = None  # the fall that the direction's slope usually promises, in headrooms
+    pace: Tensor | None = None  # p in headroom ~ steps^-p, on a step that takes statistics
     output_layers: frozenset[Layout] = frozenset()  # the blocks that feed no other
     layouts: dict[str, Layout]  # the block of each parameter, if there is an estimator
 

@@ -54,7 +54,7 @@ def factorise(
 def _attempt(rule: Rule, damping: Damping, dtype: torch.dtype, working: torch.dtype | None = None) -> Sums:
     moments = {name: moment.to(working or dtype) for name, moment in rule.moments.items()}
     try:
-        inverses = rule.factorise(moments, Damping(damping.value.to(working or dtype), damping.l2))
+        inverses = rule.factorise(moments, damping._replace(value=damping.value.to(working or dtype)))
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
         return {}
     # Contiguous, as they are after a checkpoint or an exchange: other strides would round differently.
@@ -73,8 +73,8 @@ def _recover(rule: Rule, damping: Damping, dtype: torch.dtype) -> tuple[Sums, in
     floor = damping.value.clamp(
         min=torch.finfo(dtype).eps ** 2 * rule.trace() / rule.layout.inputs / rule.layout.outputs
     )
-    for stage, value in [(1, damping.value), *((2, floor * factor) for factor in MORE_DAMPING)]:
-        result = _attempt(rule, Damping(value, damping.l2), dtype, torch.float64)
+    for stage, each in [(1, damping), *((2, Damping(floor * factor, damping.l2)) for factor in MORE_DAMPING)]:
+        result = _attempt(rule, each, dtype, torch.float64)
         if _finite([result])[0]:
             return result, stage
     return {}, len(EVENTS)

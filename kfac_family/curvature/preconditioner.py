@@ -122,9 +122,10 @@ class Preconditioner(Part):
         for block in ready:
             block.owed = False
         if policy.relative and due:
-            self.unit = policy.unit(
-                _typical_eigenvalue([block for block in blocks if block.updates], step, self.headroom)
-            )
+            self.unit = _typical_eigenvalue([block for block in blocks if block.updates], step, self.headroom)
+        if due:
+            policy.prepare()
+        step.input_share = policy.input_share
         unit = self.unit if policy.relative else None
         step.damping = step.like.new_full((), policy.value) if unit is None else unit * policy.value
         for block in due:
@@ -218,7 +219,7 @@ class Preconditioner(Part):
 
     def _damping(self, block: Block, step: Step) -> Damping:
         is_curvature = self.blocks.estimator(block).source.records
-        return Damping(step.damping, step.l2(block.layout.names[0]) if is_curvature else 0.0)
+        return Damping(step.damping, step.l2(block.layout.names[0]) if is_curvature else 0.0, step.input_share)
 
 
 def _is_due(block: Block, damping: float) -> bool:

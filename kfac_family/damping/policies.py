@@ -19,15 +19,16 @@ class Policy(Part):
     the scale of the loss.
     """
 
+    input_share: Tensor | float = 1.0  # of lambda, for the input side of a Kronecker product
+
     def __init__(self, value: float, relative: bool = False) -> None:
         self.value, self.relative = settings.positive("damping", value), relative
 
     def adapt(self, step: Step) -> None:
         """Called once the update is chosen. Setting `step.update = None` rejects it."""
 
-    def unit(self, typical_eigenvalue: Tensor) -> Tensor:
-        """What a relative `value` is multiplied by. Called whenever blocks are about to be factorised."""
-        return typical_eigenvalue
+    def prepare(self) -> None:
+        """Called before blocks are factorised, which is when a new `input_share` takes effect."""
 
 
 @DAMPING.register("constant")
@@ -37,28 +38,35 @@ class Constant(Policy):
 
 @DAMPING.register("relaxing")
 class Relaxing(Policy):
-    """`value` typical eigenvalues, or less while the direction promises less than a Newton step to a perfect fit would.
+    """`value` typical eigenvalues, with less of it on the input sides while the direction promises too little.
 
     A few large eigenvalues, as from one input in other units, can make that lambda hide all the other directions.
-    The promise is the one that `TrustRegion` measures. Without that rule, lambda stays at `value` typical eigenvalues.
+    The direction should promise what a Newton step to a perfect fit would, and more while the loss falls fast, which
+    shows that there is little noise to damp. `TrustRegion` measures both; without it, lambda is never relaxed.
+    The output sides keep theirs, or rounding would drive a softmax's logits along their common offset.
     """
 
     NEWTON_PROMISE = 2.0  # on a quadratic, the slope promises twice the fall
-    FASTEST, LEAST_SHARE = 10.0, 1e-12  # each factor gets the root, and less would be lost in float32
+    FAST_PACE, FAST_PROMISE, PACE_KNOWN_FROM = 1.25, 40.0, 16
+    FASTEST, LEAST_SHARE = 10.0, 1e-12  # a factor gets the root, and less would be lost in float32
 
     def __init__(self, value: float = 0.04) -> None:
         super().__init__(value, relative=True)
-        self.share: Tensor | float = 1.0
+        self.input_share = 1.0
         self.promise: Tensor | None = None
+        self.pace: Tensor | None = None
 
     def adapt(self, step: Step) -> None:
         self.promise = step.promise
+        if step.pace is not None and step.index >= self.PACE_KNOWN_FROM:
+            self.pace = step.pace
 
-    def unit(self, typical_eigenvalue: Tensor) -> Tensor:
+    def prepare(self) -> None:
         if self.promise is not None:
-            factor = (self.promise / self.NEWTON_PROMISE).square_().clamp_(1 / self.FASTEST, self.FASTEST)
-            self.share = factor.mul_(self.share).clamp_(self.LEAST_SHARE, 1)
-        return typical_eigenvalue * self.share
+            speed = 0.0 if self.pace is None else (self.pace / self.FAST_PACE).clamp_(max=1)
+            wanted = self.NEWTON_PROMISE + self.FAST_PROMISE * speed**4
+            factor = (self.promise / wanted).square_().clamp_(1 / self.FASTEST, self.FASTEST)
+            self.input_share = factor.mul_(self.input_share).clamp_(self.LEAST_SHARE, 1)
 
 
 @DAMPING.register("scheduled")

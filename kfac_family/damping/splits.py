@@ -16,6 +16,7 @@ class Damping(NamedTuple):
 
     value: Tensor  # lambda
     l2: float  # the coefficient of the objective's L2 term, which is curvature too
+    input_share: Tensor | float = 1.0  # the input side's damping is worked out from this share of lambda
 
     @property
     def total(self) -> Tensor:
@@ -49,7 +50,8 @@ class SquareRoot(Split):
     """
 
     def divide(self, damping: Damping, sizes: Sizes) -> tuple[Tensor, Tensor]:
-        return (damping.value / sizes.positions).sqrt(), (damping.value * sizes.positions).sqrt()
+        on_inputs = damping.value * damping.input_share / sizes.positions
+        return on_inputs.sqrt(), (damping.value * sizes.positions).sqrt()
 
 
 class TraceRatio(Split):
@@ -66,8 +68,7 @@ class TraceRatio(Split):
         if self.continuous:
             sizes = sizes._replace(outputs=sizes.outputs.clamp(min=NEGLIGIBLE * damping.total / sizes.inputs))
         pi = torch.where((sizes.inputs > 0) & (sizes.outputs > 0), sizes.inputs.sqrt() / sizes.outputs.sqrt(), 1.0)
-        root = damping.total.sqrt()
-        return root * pi, root / pi
+        return (damping.value * damping.input_share + damping.l2).sqrt() * pi, damping.total.sqrt() / pi
 
     def output_unit(self, output_damping: Tensor, sizes: Sizes) -> Tensor | float:
         return sizes.outputs + output_damping

@@ -83,7 +83,7 @@ class TrustRegion(StepRule):
             return update
         if self.pace is not None and step.measured_headroom is not None:
             self.progress.observe(step.index + 1, step.measured_headroom)
-            pace = self.progress.pace().clamp(min=LEAST_PACE / (step.index + 1) ** 0.5)
+            pace = step.pace = self.progress.pace().clamp(min=LEAST_PACE / (step.index + 1) ** 0.5)
             self.gain = (self.pace * pace).clamp(max=self.max_gain)
         length = (_noise_length(step) / step.headroom).nan_to_num_().clamp_(*LENGTH_RANGE)
         self.trust = self._trust_after(length, step.index)

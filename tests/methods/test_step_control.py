@@ -83,6 +83,7 @@ def test_trust_region_follows_its_formula(settings, momentum, binding, device):
         peak = length if t <= 8 else max(length, 0.75 * peak)
         usual = min(usual, 4 * peak)
         length = max(usual, length / 8)
+        assert float(step.promise) == pytest.approx(length)
         scales = {"none": 1, "fraction": (settings["fraction"] / length) ** 0.5, "gain": gain / length}
         parts = flat(step.direction).split([len(oracles.weights(layer)) for layer in layers])
         expected = []
@@ -97,23 +98,26 @@ def test_trust_region_follows_its_formula(settings, momentum, binding, device):
     assert binding != "change" or {1 / 3, 1} < cuts
 
 
-def test_lambda_relaxes_while_the_direction_promises_little(device):
-    model, x, y = oracles.classification(device=device)
-    estimator, rules = kf.ESTIMATORS["kfac"](statistics=1, inverses=2), [kf.TrustRegion(), Spy()]
-    opt, fixed = (
-        kf.SecondOrder(model, estimator, lr=0.0, damping=policy, steps=rules)
-        for policy in (kf.Relaxing(1e3), kf.Constant(1e3, relative=True))
-    )
-    share, promise, shares = 1.0, None, []
-    for index in range(8):  # so early, the promise is each step's own
-        loss = opt.step(oracles.cross_entropy(model, x, y))
-        fixed.step(oracles.cross_entropy(model, x, y))
-        if index and index % 2 == 0:
-            shares.append(share := min(1, share * np.clip((promise / 2) ** 2, 0.1, 10)))
-        assert opt.diagnostics["damping"] == pytest.approx(share * fixed.diagnostics["damping"])
-        step = opt.recipe.rules[-1].seen[0]
-        promise = float(flat(step.direction) @ flat(step.gradient) / loss)
-    assert shares == pytest.approx([0.1, 0.01, 0.001])
+def test_the_input_side_relaxes_while_the_direction_promises_too_little(device):
+    layer = nn.Linear(4, 3, bias=False).to(device, torch.float64)
+    x, y = (torch.randn(12, width, dtype=torch.float64, device=device) for width in (4, 3))
+    estimator, rules = kf.ESTIMATORS["kfac"]("exact", statistics=1, inverses=2), [kf.TrustRegion(), Spy()]
+    opt = kf.SecondOrder(layer, estimator, lr=0.0, damping=kf.Relaxing(0.5), steps=rules)
+    share, promise, losses, factors = 1.0, None, [], set()
+    for t in range(1, 22):
+        if t > 1 and t % 2:
+            pace = fitted_pace(range(1, t), losses) if t > 17 else 0
+            factors.add(factor := np.clip((promise / (2 + 40 * min(1, pace / 1.25) ** 4)) ** 2, 0.1, 10))
+            share = np.clip(share * factor, 1e-12, 1)
+        losses.append(float(opt.step(lambda t=t: F.mse_loss(layer(x), y) / t**0.45)))
+        assert float(opt.recipe.damping.input_share) == pytest.approx(share, rel=1e-6, abs=0)
+        promise = float(opt.recipe.rules[-1].seen[0].promise)  # the trust region's test checks it
+    assert len(factors) > 1
+
+    (block,) = opt.preconditioner.blocks
+    a, g = (block.rule.moments[side][0] for side in ("inputs", "outputs"))
+    relaxed, full = (oracles.trace_ratio(a, g, each * opt.diagnostics["damping"]) for each in (share, 1))
+    assert error(oracles.dense_inverse(opt, layer), torch.kron(full[1], relaxed[0]).inverse()) < 1e-9
 
 
 @pytest.mark.parametrize("method", [kf.KFAC, kf.EKFAC, kf.KBFGS])
@@ -255,6 +259,7 @@ def test_training_goes_on_when_new_data_follows_a_loss_of_zero():
     for rows in torch.randint(32, (500, 32)):
         opt.step(lambda rows=rows: F.cross_entropy(model(x[rows]), y[rows]))
     assert F.cross_entropy(model(x[:32]), y[:32]) < 1e-6
+    assert model(x).mean(1).abs().max() < 100  # rounding has not driven the logits' common offset
     for rows in torch.randint(len(x), (200, 32)):
         opt.step(lambda rows=rows: F.cross_entropy(model(x[rows]), y[rows]))
     assert (model(x).argmax(1) == y).float().mean() > 0.93  # the classes are linearly separable

@@ -42,6 +42,7 @@ class Protocol:
 class OwnDamping(NamedTuple):
     value: float
     l2: float  # of the first parameter group
+    input_share: float
 
     @property
     def total(self) -> float:
@@ -86,7 +87,8 @@ def own_damping(optimizer: Optimizer) -> OwnDamping | None:
     if (preconditioner is not None and not preconditioner.records) or (policy.relative and unit is None):
         return None
     l2 = l2_of(optimizer.param_groups[0])
-    return OwnDamping(policy.value * (float(unit) if policy.relative and unit is not None else 1.0), l2)
+    value = policy.value * (float(unit) if policy.relative and unit is not None else 1.0)
+    return OwnDamping(value, l2, float(policy.input_share))
 
 
 def ready(optimizer: Optimizer, site: Site, protocol: Protocol) -> Optimizer:
@@ -144,9 +146,9 @@ def with_exact_statistics(candidate: Candidate, site: Site) -> Inverse | None:
         if any(blocks.owners[name] == index for name in site.parameters):
             estimators[blocks.patterns[index]] = estimator
     parameters = list(site.parameters.values())
-    twin = kf.SecondOrder(
-        site.model, estimators, lr=0, damping=damping.value, weight_decay=damping.l2, params=parameters
-    )
+    policy = kf.Constant(damping.value)
+    policy.input_share = damping.input_share
+    twin = kf.SecondOrder(site.model, estimators, lr=0, damping=policy, weight_decay=damping.l2, params=parameters)
     _steps_in_place(twin, site, [site.chunks], 2)  # EKFAC measures its scales in the basis of the step before
     assert twin.preconditioner is not None
     return Inverse(twin.preconditioner, site)

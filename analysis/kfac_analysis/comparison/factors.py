@@ -35,7 +35,8 @@ def side_dampings(block: BlockInverse, candidate: Candidate) -> Sums:
     rule, damping = block.rule, candidate.damping
     if not isinstance(rule, TwoSided) or damping is None:
         return {}
-    shares = rule.split.divide(Damping(block.ones.new_tensor(damping.value), damping.l2), rule.sizes(rule.moments))
+    own = Damping(block.ones.new_tensor(damping.value), damping.l2, damping.input_share)
+    shares = rule.split.divide(own, rule.sizes(rule.moments))
     identities = (torch.diag_embed(ones) for ones in (block.ones[:, 0], block.ones[..., 0]))
     return {side: share * identity for side, share, identity in zip(SIDES, shares, identities, strict=True)}
 
