@@ -81,6 +81,19 @@ def test_the_resnet_is_judged_on_portraits_that_it_never_saw(monkeypatch):
     assert problem.model()(problem.train.inputs[:3]).shape == (3, 40)
 
 
+def test_the_context_is_followed_by_its_target(small_text):
+    problem = PROBLEMS["shakespeare-mlp"](small_text)
+    assert torch.equal(problem.train.targets, (problem.train.inputs[:, 0] + 8) % 7)
+    assert problem.model()(problem.train.inputs[:3]).shape == (3, 7)
+
+
+def test_upscaling_restores_the_size_of_the_digits(small_mnist):
+    problem = PROBLEMS["mnist-upscaling"](small_mnist)
+    batch = problem.train[:3]
+    torch.testing.assert_close(batch.inputs[:, 0, 2, 3], batch.targets[:, 0, 8:12, 12:16].mean((1, 2)))
+    assert problem.model()(batch.inputs).shape == batch.targets.shape
+
+
 def test_forecasts_follow_the_lorenz_equations():
     problem = PROBLEMS["lorenz-forecast"](None)
     batch = problem.held_out[:2]

@@ -100,9 +100,10 @@ def test_trust_region_follows_its_formula(settings, momentum, binding, device):
 
 def test_the_input_side_relaxes_while_the_direction_promises_too_little(device):
     layer = nn.Linear(4, 3, bias=False).to(device, torch.float64)
-    x, y = (torch.randn(12, width, dtype=torch.float64, device=device) for width in (4, 3))
+    x = torch.randn(12, 4, dtype=torch.float64, device=device)
+    y = 9 * x[:, :3]  # a fit can be perfect, so the promise nears 2 as the damping falls
     estimator, rules = kf.ESTIMATORS["kfac"]("exact", statistics=1, inverses=2), [kf.TrustRegion(), Spy()]
-    opt = kf.SecondOrder(layer, estimator, lr=0.0, damping=kf.Relaxing(0.5), steps=rules)
+    opt = kf.SecondOrder(layer, estimator, lr=0.0, damping=kf.Relaxing(0.04), steps=rules)
     share, promise, losses, factors = 1.0, None, [], set()
     for t in range(1, 22):
         if t > 1 and t % 2:

@@ -1,6 +1,18 @@
 """The built-in problems. Importing their modules registers them."""
 
-from kfac_analysis.problems import adding, autoencoders, cnn, residual, small, text, unseen
+from kfac_analysis.problems import adding, autoencoders, cnn, forecast, residual, small, text, unseen
 from kfac_analysis.problems.problem import PROBLEMS, Examples, Problem
 
-__all__ = ["PROBLEMS", "Examples", "Problem", "adding", "autoencoders", "cnn", "residual", "small", "text", "unseen"]
+__all__ = [
+    "PROBLEMS",
+    "Examples",
+    "Problem",
+    "adding",
+    "autoencoders",
+    "cnn",
+    "forecast",
+    "residual",
+    "small",
+    "text",
+    "unseen",
+]

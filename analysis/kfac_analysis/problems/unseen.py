@@ -12,7 +12,7 @@ from kfac_analysis.problems.problem import PROBLEMS, Examples, Problem
 from kfac_analysis.problems.recurrent import LastState
 
 CROPS, HOLE = 50, slice(7, 17)
-SEEN, AHEAD, FORECASTS = 31, 10, 16  # each forecast reads SEEN samples
+CONTEXT = 8
 
 
 @PROBLEMS.register("mnist-gru")
@@ -68,16 +68,28 @@ def mnist_mixer(data_dir: Path | None) -> Problem:
     return Problem(Mixer, F.cross_entropy, train, held_out, batch_size=128)
 
 
-def _dilated_network(width: int = 32) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for level in range(4):
-        layers += [nn.Conv1d(width if level else 1, width, 3, dilation=2**level), nn.ELU()]
-    return nn.Sequential(*layers, nn.Conv1d(width, 3, 1))
+def _sharpening_network(width: int = 48) -> nn.Sequential:
+    body = [nn.Conv2d(1, width, 5, padding=2), nn.ReLU(), nn.Conv2d(width, width // 2, 3, padding=1), nn.ReLU()]
+    return nn.Sequential(*body, nn.Conv2d(width // 2, 16, 3, padding=1), nn.PixelShuffle(4))
 
 
-@PROBLEMS.register("lorenz-forecast")
-def lorenz_forecast(data_dir: Path | None) -> Problem:
-    """Dilated convolutions forecast the Lorenz system; needs no data"""
-    paths = generated.lorenz(24_000, SEEN + FORECASTS + AHEAD - 1)
-    examples = Examples(paths[:, :1, :-AHEAD].contiguous(), paths[..., -FORECASTS:].contiguous())
-    return Problem(_dilated_network, F.mse_loss, examples[:20_000], examples[20_000:], batch_size=128)
+@PROBLEMS.register("mnist-upscaling")
+def mnist_upscaling(data_dir: Path | None) -> Problem:
+    """Sub-pixel convolutions enlarge MNIST four times"""
+    images = (pixels[:, None] for pixels, _ in published.labelled_mnist(data_dir))
+    train, held_out = (Examples(F.avg_pool2d(each, 4), each) for each in images)
+    return Problem(_sharpening_network, F.mse_loss, train, held_out, batch_size=128)
+
+
+def _context_network(alphabet: int, width: int = 256) -> nn.Sequential:
+    body = [nn.Linear(CONTEXT * 16, width), nn.Tanh(), nn.Dropout(0.1), nn.Linear(width, width), nn.Tanh()]
+    return nn.Sequential(nn.Embedding(alphabet, 16), nn.Flatten(), *body, nn.Linear(width, alphabet))
+
+
+@PROBLEMS.register("shakespeare-mlp")
+def shakespeare_mlp(data_dir: Path | None) -> Problem:
+    """An MLP predicts a character from the eight before it"""
+    text = published.shakespeare(data_dir)
+    windows = (part.unfold(0, CONTEXT + 1, 1) for part in text.tensor_split([len(text) * 9 // 10]))
+    train, held_out = (Examples(rows[:, :-1], rows[:, -1]) for rows in windows)
+    return Problem(partial(_context_network, int(text.max()) + 1), F.cross_entropy, train, held_out, batch_size=512)
