@@ -110,6 +110,7 @@ def _decode(saved: Any, current: Any, place: Callable[[Tensor], Tensor]) -> Any:
             ours = type(current).__name__ if isinstance(current, Part) else "nothing"
             raise CheckpointError(
                 f"The checkpoint is from another method: it has {name or 'nothing'} where this optimizer has {ours}."
+                " Build it with the same parts, the damping policy among them."
             )
         current.load(saved, place)
         return current

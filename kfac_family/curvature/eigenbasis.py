@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from kfac_family.curvature.factors import eigenpairs
+from kfac_family.curvature.factors import diagonal, eigenpairs
 from kfac_family.curvature.rule import INPUTS, OUTPUTS, Rule
 from kfac_family.damping.splits import Damping, Split
 from kfac_family.tally import Sums
@@ -99,16 +99,18 @@ class CorrectedEigenbasis(Eigenbasis):
             self.inverses, self.measured = self.inverses | {SCALES: scales}, True
 
     def _diagonal(self, values: Sums, bases: Sums, moments: Sums, damping: Damping) -> Sums:
-        diagonal = super()._diagonal(values, bases, moments, damping)
+        result = super()._diagonal(values, bases, moments, damping)
         if self.split is not None:  # (e_G + d_G)(e_A + d_A)' - e_G e_A'
             on_inputs, on_outputs = self.split.divide(damping, self.sizes(moments))
-            diagonal[DAMPING] = (values[OUTPUTS] + on_outputs) * on_inputs + values[INPUTS].mT * on_outputs
+            if damping.relaxed and INPUTS in bases:  # measured scales know nothing of the ridge
+                on_inputs = on_inputs + damping.ridge * (diagonal(moments[INPUTS]).mT @ bases[INPUTS].square())
+            result[DAMPING] = (values[OUTPUTS] + on_outputs) * on_inputs + values[INPUTS].mT * on_outputs
         for side in bases:
             rounding = NULL_ROUNDINGS * torch.finfo(values[side].dtype).eps * values[side].amax(1, keepdim=True)
-            diagonal[NULL[side]] = (values[side] <= rounding).to(rounding)
+            result[NULL[side]] = (values[side] <= rounding).to(rounding)
         if self.measured:
-            diagonal[SCALES] = self._carried_over(values, bases | diagonal)
-        return diagonal
+            result[SCALES] = self._carried_over(values, bases | result)
+        return result
 
     def _carried_over(self, values: Sums, new: Sums) -> Tensor:
         """The new e_G e_A' times the ratio of S to it, both damped and seen through the old basis.

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from kfac_family.curvature.block import Block
-from kfac_family.curvature.rule import Rule
+from kfac_family.curvature.factors import diagonal
+from kfac_family.curvature.rule import INPUTS, Rule
 from kfac_family.curvature.stacks import stacks
 from kfac_family.damping.splits import Damping
 from kfac_family.ranks import Ranks, share_out
@@ -53,6 +54,9 @@ def factorise(
 
 def _attempt(rule: Rule, damping: Damping, dtype: torch.dtype, working: torch.dtype | None = None) -> Sums:
     moments = {name: moment.to(working or dtype) for name, moment in rule.moments.items()}
+    if damping.relaxed and INPUTS in moments:
+        moments[INPUTS] = moments[INPUTS].clone()
+        diagonal(moments[INPUTS]).mul_(1 + damping.ridge)
     try:
         inverses = rule.factorise(moments, damping._replace(value=damping.value.to(working or dtype)))
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]

@@ -123,7 +123,7 @@ class Preconditioner(Part):
             block.owed = False
         if policy.relative and due:
             self.unit = _typical_eigenvalue([block for block in blocks if block.updates], step, self.headroom)
-        if due:
+        if not all(block.rule.cheap for block in due):  # or it would change again before it took effect
             policy.prepare()
         step.input_share = policy.input_share
         unit = self.unit if policy.relative else None

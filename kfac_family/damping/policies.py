@@ -48,7 +48,7 @@ class Relaxing(Policy):
 
     NEWTON_PROMISE = 2.0  # on a quadratic, the slope promises twice the fall
     FAST_PACE, FAST_PROMISE, PACE_KNOWN_FROM = 1.25, 40.0, 16
-    FASTEST, LEAST_SHARE = 10.0, 1e-12  # a factor gets the root, and less would be lost in float32
+    FASTEST, LEAST_SHARE = 10.0, 1e-12
 
     def __init__(self, value: float = 0.04) -> None:
         super().__init__(value, relative=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 from kfac_family.part import Part
 
 NEGLIGIBLE = 1e-6  # a block's mean eigenvalue, as a share of lambda
+RIDGE, RIDGE_BELOW = 1e-4, 1e-3
 
 
 class Damping(NamedTuple):
@@ -21,6 +22,16 @@ class Damping(NamedTuple):
     @property
     def total(self) -> Tensor:
         return self.value + self.l2
+
+    @property
+    def ridge(self) -> Tensor:
+        """The share of its own diagonal that the input side gets too, where its damping nears the rounding errors."""
+        return (1 - self.value.new_ones(()) * self.input_share / RIDGE_BELOW).clamp_(min=0) * RIDGE
+
+    @property
+    def relaxed(self) -> bool:
+        """Whether the input side may have less than the whole of lambda. The host does not wait to know more."""
+        return isinstance(self.input_share, Tensor) or self.input_share < 1
 
 
 class Sizes(NamedTuple):

@@ -117,6 +117,7 @@ def test_the_input_side_relaxes_while_the_direction_promises_too_little(device):
 
     (block,) = opt.preconditioner.blocks
     a, g = (block.rule.moments[side][0] for side in ("inputs", "outputs"))
+    a = a + 1e-4 * max(0, 1 - share / 1e-3) * a.diagonal().diag()
     relaxed, full = (oracles.trace_ratio(a, g, each * opt.diagnostics["damping"]) for each in (share, 1))
     assert error(oracles.dense_inverse(opt, layer), torch.kron(full[1], relaxed[0]).inverse()) < 1e-9
 
@@ -132,6 +133,22 @@ def test_an_input_in_other_units_does_not_hide_the_rest(method):
     for batch in torch.randint(len(x), (250, 64)):
         opt.step(lambda batch=batch: F.mse_loss(model(x[batch]), y[batch]))
     assert F.mse_loss(model(x), y) < 1.1 * least
+
+
+@pytest.mark.parametrize("method", [kf.KFAC, kf.EKFAC, kf.KBFGS])
+def test_a_converged_fit_of_collinear_inputs_stays_put(method):
+    """The promise vanishes at the optimum, so the input side's damping falls to its least."""
+    features = torch.randn(256, 6)
+    x = torch.cat([F.one_hot(torch.randint(12, (256,))).float(), features, features], dim=1)
+    model, y = nn.Linear(24, 2), features[:, :2] + torch.randn(256, 2)
+    rows = oracles.with_ones(x).double()
+    least = F.mse_loss(rows @ torch.linalg.pinv(rows) @ y.double(), y.double())
+    opt = method(model)
+    for _ in range(200):
+        opt.step(lambda: F.mse_loss(model(x), y))
+    assert opt.recipe.damping.input_share < 1e-9
+    assert F.mse_loss(model(x), y) < 1.0001 * least
+    assert model.weight.abs().max() < 1.2
 
 
 def plain(model, rule, **options):
