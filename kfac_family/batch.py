@@ -10,8 +10,9 @@ from torch import Tensor
 
 from kfac_family.evaluation import Evaluation, evaluating
 from kfac_family.part import Need
+from kfac_family.precision import precision_as_now
 from kfac_family.ranks import Ranks
-from kfac_family.subject import Subject, autocast_as_now
+from kfac_family.subject import Subject
 from kfac_family.tally import Tally
 from kfac_family.vectors import Vector
 from kfac_layers.reduction import Reduction, reduction_of
@@ -91,7 +92,7 @@ class Batch:
         self.weights: list[float] = []
         self.extent = Extent()
         self._loss_scale: Tensor | None = None
-        self._autocast = autocast_as_now(self.like.device)
+        self._precision = precision_as_now(self.like.device)
         self._rewind = subject.save_randomness() if needs else None
 
     @classmethod
@@ -117,7 +118,7 @@ class Batch:
         subject.take_gradients()
         alone = not earlier and not sized
         if alone and not wanted and not self.needs and not subject.ranks.several:
-            with self._autocast(), torch.enable_grad():
+            with self._precision(), torch.enable_grad():
                 loss = last()
             if _is_loss(loss) and all(tensor.grad is None for tensor in subject.parameters.values()):
                 loss.backward()
@@ -251,7 +252,7 @@ class Batch:
 
         kernels = self.subject.twice_differentiable() if Need.CURVATURE in self.needs else nullcontext()
         with kernels:
-            with self._autocast(), torch.enable_grad(), evaluating(self.subject, wanted, note_visit) as backward:
+            with self._precision(), torch.enable_grad(), evaluating(self.subject, wanted, note_visit) as backward:
                 loss = closure()
             if not visited and _is_loss(loss):
                 backward(loss)

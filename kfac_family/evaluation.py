@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from kfac_family.subject import Subject, full_precision
+from kfac_family.precision import full_precision
+from kfac_family.subject import Subject
 from kfac_layers import Recorder, Use
 from kfac_layers.recorder import Backward, backward_of
 from kfac_layers.terms import OutputHessian, Term, precise

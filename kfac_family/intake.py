@@ -11,10 +11,11 @@ from kfac_family.batch import Batch, Closure, Closures
 from kfac_family.curvature.preconditioner import Statistics
 from kfac_family.guard import NumericalFailure
 from kfac_family.part import Need, snapshot
+from kfac_family.precision import full_precision
 from kfac_family.recipe import Recipe
 from kfac_family.recording import Plan, Recording
 from kfac_family.step import Step
-from kfac_family.subject import Subject, full_precision
+from kfac_family.subject import Subject
 from kfac_family.tally import Tally
 
 Undo = list[Callable[[], None]]

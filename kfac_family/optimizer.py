@@ -16,11 +16,12 @@ from kfac_family.groups import check_group
 from kfac_family.guard import Guard
 from kfac_family.intake import Intake
 from kfac_family.part import snapshot
+from kfac_family.precision import full_precision
 from kfac_family.recipe import Estimators, Recipe
 from kfac_family.step import Step
 from kfac_family.steps.rules import StepRule
 from kfac_family.steps.solvers import Solver
-from kfac_family.subject import Subject, full_precision
+from kfac_family.subject import Subject
 from kfac_family.summary import Summary, summarise
 
 Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]

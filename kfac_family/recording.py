@@ -13,7 +13,8 @@ from kfac_family.batch import Batch, Closure, Observer
 from kfac_family.curvature.blocks import Blocks
 from kfac_family.evaluation import Evaluation, evaluating
 from kfac_family.part import Need
-from kfac_family.subject import Subject, autocast_as_now
+from kfac_family.precision import precision_as_now
+from kfac_family.subject import Subject
 from kfac_family.tally import Tally
 from kfac_layers.reduction import Reduction, reduction_of
 
@@ -106,11 +107,11 @@ class Recording:
         return self.subject.ranks.add_up([total])[0], batch
 
     def _repeatable(self, closure: Closure) -> Closure:
-        rewind, autocast = self.subject.save_randomness(), autocast_as_now(self.subject.like().device)
+        rewind, precision = self.subject.save_randomness(), precision_as_now(self.subject.like().device)
 
         def again() -> Any:
             rewind()
-            with autocast():
+            with precision():
                 return closure()
 
         return again

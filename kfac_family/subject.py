@@ -2,8 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -109,24 +108,3 @@ class Subject:
                     stack.callback(setattr, backend, "enabled", backend.enabled)
                     setattr(backend, "enabled", False)  # noqa: B010
             yield
-
-
-def autocast_as_now(device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
-    """Return a maker of contexts that bring back the present autocast setting."""
-    if not torch.is_autocast_enabled(device.type):
-        return nullcontext
-    dtype = torch.get_autocast_dtype(device.type)
-    return lambda: torch.autocast(device.type, dtype)
-
-
-def full_precision(device: torch.device) -> AbstractContextManager[Any]:
-    return _leaving_autocast(device) if torch.is_autocast_enabled(device.type) else nullcontext()
-
-
-@contextmanager
-def _leaving_autocast(device: torch.device) -> Iterator[None]:
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        torch.clear_autocast_cache()  # the enclosing block would go on with its casts of the old weights

@@ -15,7 +15,7 @@ from torch import Tensor
 from kfac_family import vectors
 from kfac_family.batch import Batch
 from kfac_family.evaluation import Evaluation
-from kfac_family.subject import full_precision
+from kfac_family.precision import full_precision
 from kfac_family.vectors import Vector
 
 MAX_DENSE_BYTES = 2**32
