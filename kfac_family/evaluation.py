@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from kfac_family.precision import full_precision
+from kfac_family.precision import full_precision, model_precision
 from kfac_family.subject import Subject
 from kfac_layers import Recorder, Use
 from kfac_layers.recorder import Backward, backward_of
@@ -44,14 +44,16 @@ class Evaluation:
     def finish(self) -> None:
         pending, self._pending = self._pending, None
         if pending is not None:
-            pending()
+            with model_precision():
+                pending()
 
     @cached_property
     def loss_gradients(self) -> dict[Use, Tensor]:
         """The gradient of the loss at each use's output, taken from the real backward pass if there is one."""
         scale = self.loss_scale  # it keeps half-precision gradients from underflowing, and must come out again
         if self._pending is None:
-            found = self.pull_back([self.loss], [self._scaled_seed()], self.uses)[0]
+            with model_precision():  # a secant pair subtracts the real pass from this one
+                found = self.pull_back([self.loss], [self._scaled_seed()], self.uses)[0]
             return found if scale is None else {use: precise(gradient) / scale for use, gradient in found.items()}
         found = {}
         factor = self._seed if scale is None else self._seed * scale
