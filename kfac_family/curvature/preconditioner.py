@@ -21,6 +21,7 @@ from kfac_family.damping.policies import Policy
 from kfac_family.damping.splits import Damping
 from kfac_family.evaluation import Evaluation
 from kfac_family.part import Need, Part
+from kfac_family.precision import full_precision
 from kfac_family.step import Step
 from kfac_family.subject import Subject
 from kfac_family.tally import Sums, Tally
@@ -154,9 +155,10 @@ class Preconditioner(Part):
             name: (tensor.new_empty if whole else tensor.new_zeros)(tensor.shape) for name, tensor in vector.items()
         }
         on_cpu = all(tensor.is_cpu for tensor in vector.values())
-        for stack in stacks((block for block in blocks if block.rule.inverses), on_cpu):
-            rule = stack.rule(*stack.first.rule.applied_from)
-            stack.scatter(rule.apply(stack.gather(vector)), result)
+        with full_precision(next(iter(self.blocks.parameters.values())).device):
+            for stack in stacks((block for block in blocks if block.rule.inverses), on_cpu):
+                rule = stack.rule(*stack.first.rule.applied_from)
+                stack.scatter(rule.apply(stack.gather(vector)), result)
         return result
 
     def learn(self, step: Step) -> None:
