@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 from torch.utils import checkpoint
 
 from kfac_family.matmul_setting import Setting, multiplying_with, reduced_setting
+
+Value = TypeVar("Value")
 
 
 @dataclass
@@ -54,6 +57,13 @@ def full_precision(device: torch.device) -> Iterator[None]:
 def model_precision() -> AbstractContextManager[Any]:
     """Inside `full_precision`, go back to the model's matmul setting, for a backward pass of the loss itself."""
     return multiplying_with(_model_setting())
+
+
+def off_mps(value: Value) -> Value:
+    """Move a tensor, or those in a dictionary, to the CPU from Apple's MPS, which lacks float64, `eigh` and `svd`."""
+    if isinstance(value, dict):
+        return cast(Value, {name: off_mps(inner) for name, inner in value.items()})
+    return cast(Value, value.cpu()) if isinstance(value, Tensor) and value.is_mps else value
 
 
 def _model_setting() -> Setting | None:

@@ -1,6 +1,7 @@
 """The factorisation of blocks, shared out among the ranks, which does not give up."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from kfac_family.curvature.factors import diagonal
 from kfac_family.curvature.rule import INPUTS, Rule
 from kfac_family.curvature.stacks import stacks
 from kfac_family.damping.splits import Damping
+from kfac_family.precision import off_mps
 from kfac_family.ranks import Ranks, share_out
 from kfac_family.tally import Sums
 
@@ -53,6 +55,11 @@ def factorise(
 
 
 def _attempt(rule: Rule, damping: Damping, dtype: torch.dtype, working: torch.dtype | None = None) -> Sums:
+    if damping.value.is_mps:
+        moved = copy(rule)
+        vars(moved).update(off_mps(vars(rule)))
+        result = _attempt(moved, damping._make(map(off_mps, damping)), dtype, working)
+        return {name: tensor.to(damping.value.device) for name, tensor in result.items()}
     moments = {name: moment.to(working or dtype) for name, moment in rule.moments.items()}
     if damping.relaxed and INPUTS in moments:
         moments[INPUTS] = moments[INPUTS].clone()

@@ -7,6 +7,7 @@ import torch
 
 from kfac_family import settings, vectors
 from kfac_family.part import Need, Part
+from kfac_family.precision import off_mps
 from kfac_family.registries import STEP_RULES
 from kfac_family.step import Step
 from kfac_family.vectors import Vector
@@ -171,11 +172,12 @@ class QuadraticModel(StepRule):
     def shape_update(self, step: Step, update: Vector) -> Vector:
         spanning = [step.direction, vectors.recalled(self.previous, update)] if self.previous else [step.direction]
         flat = torch.stack([vectors.flatten(vector) for vector in spanning])
-        form = (step.curvature_between(spanning) + step.damping * flat @ flat.T).double()
+        form = off_mps(step.curvature_between(spanning) + step.damping * flat @ flat.T).double()
         # In units in which both vectors have length 1, so that the cut-off finds only true dependence.
         units = torch.where(form.diagonal() > 0, form.diagonal().rsqrt(), 0.0)
         inverse = torch.linalg.pinv((units * form * units[:, None]).nan_to_num(), rtol=1e-6, hermitian=True)
-        weights = (-units * (inverse @ (units * (flat @ vectors.flatten(step.gradient))))).to(flat.dtype)
+        slopes = off_mps(flat @ vectors.flatten(step.gradient))
+        weights = (-units * (inverse @ (units * slopes))).to(flat.dtype).to(flat.device)
         step.scaled_by(-weights[0])
         step.diagnostics["momentum"] = weights[1] if self.previous else 0.0
         update = step.times_rate(vectors.unflatten(weights @ flat, update))
