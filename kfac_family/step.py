@@ -11,6 +11,7 @@ from kfac_family import vectors
 from kfac_family.batch import Batch, Observer
 from kfac_family.curvature.operators import GaussNewtonOperator
 from kfac_family.groups import l2_of
+from kfac_family.precision import off_mps
 from kfac_family.subject import Subject
 from kfac_family.tally import Tally
 from kfac_family.vectors import Vector
@@ -135,11 +136,11 @@ class Step:
         for tried, known in self._changes:
             if tried is update:
                 return known
-        change = self._try(update)[0].double() - self.loss
+        change = off_mps(self._try(update)[0]).double() - off_mps(self.loss)
         for group, part in self.by_group(update):
             if l2_of(group):
                 origin = {name: self._working(self.origin[name]) for name in part}
-                change = change + l2_of(group) * (vectors.dot(part, origin) + vectors.dot(part, part) / 2)
+                change = change + l2_of(group) * off_mps(vectors.dot(part, origin) + vectors.dot(part, part) / 2)
         self._changes = [*self._changes[-1:], (update, float(change.nan_to_num(torch.inf, torch.inf)))]
         return self._changes[-1][1]
 
