@@ -153,7 +153,8 @@ def _constant(node: Any) -> float | None:
 def _fixed_operands(node: Any) -> list[Tensor]:
     saved = (getattr(node, name, None) for name in ("_saved_other", "_saved_self"))
     operands = (
-        torch.tensor(value, dtype=torch.float64) if isinstance(value, int | float) else value for value in saved
+        torch.tensor(value, dtype=torch.float64, device="cpu") if isinstance(value, int | float) else value
+        for value in saved
     )
     return [operand for operand in operands if operand is not None and not operand.requires_grad]
 
