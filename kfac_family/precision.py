@@ -1,9 +1,8 @@
 """The precision of the optimizer's own arithmetic, apart from that of the model."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import torch
@@ -15,12 +14,20 @@ from kfac_family.matmul_setting import Setting, multiplying_with, reduced_settin
 Value = TypeVar("Value")
 
 
-@dataclass
-class _Model:
-    setting: Setting | None  # under which its latest forward pass ran
+class _Scope:
+    """One `full_precision` block. It remembers the matmul setting of the model's latest forward pass."""
+
+    def __init__(self, setting: Setting | None) -> None:
+        self.setting = setting
+
+    def __enter__(self) -> None:
+        self._token = _SCOPE.set(self)
+
+    def __exit__(self, *exception: object) -> None:
+        _SCOPE.reset(self._token)
 
 
-_MODEL: ContextVar[_Model | None] = ContextVar("model", default=None)  # set only inside `full_precision`
+_SCOPE: ContextVar[_Scope | None] = ContextVar("scope", default=None)
 
 
 def precision_as_now(device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
@@ -28,30 +35,20 @@ def precision_as_now(device: torch.device) -> Callable[[], AbstractContextManage
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
     setting = _model_setting()
 
-    @contextmanager
-    def as_then() -> Iterator[None]:
-        if (model := _MODEL.get()) is not None:
-            model.setting = setting  # the passes over this graph may come after the context has ended
-        with multiplying_with(setting), nullcontext() if dtype is None else torch.autocast(device.type, dtype):
-            yield
+    def as_then() -> AbstractContextManager[Any]:
+        if (scope := _SCOPE.get()) is not None:
+            scope.setting = setting  # the passes over this graph may come after the context has ended
+        products = multiplying_with(setting)
+        return products if dtype is None else _nested(products, torch.autocast(device.type, dtype))
 
     return as_then
 
 
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     """Suspend autocast, and the rounding of float32 matrix products to TF32 or bfloat16."""
-    model = _Model(_model_setting())
-    token = _MODEL.set(model)
-    try:
-        with (
-            _leaving_autocast(device) if torch.is_autocast_enabled(device.type) else nullcontext(),
-            multiplying_with(None),
-            nullcontext() if model.setting is None else _recomputing_as(model),
-        ):
-            yield
-    finally:
-        _MODEL.reset(token)
+    scope = _Scope(_model_setting())
+    context = scope if scope.setting is None else _nested(scope, multiplying_with(None), _recomputing_as(scope))
+    return _nested(context, _leaving_autocast(device)) if torch.is_autocast_enabled(device.type) else context
 
 
 def model_precision() -> AbstractContextManager[Any]:
@@ -67,8 +64,16 @@ def off_mps(value: Value) -> Value:
 
 
 def _model_setting() -> Setting | None:
-    model = _MODEL.get()
-    return reduced_setting() or (None if model is None else model.setting)
+    scope = _SCOPE.get()
+    return reduced_setting() or (None if scope is None else scope.setting)
+
+
+@contextmanager
+def _nested(*contexts: AbstractContextManager[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
 
 
 @contextmanager
@@ -81,13 +86,13 @@ def _leaving_autocast(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _recomputing_as(model: _Model) -> Iterator[None]:
+def _recomputing_as(scope: _Scope) -> Iterator[None]:
     """Activation checkpointing brings back autocast by itself, but not this setting, and has no public hook for it."""
     enclosing = checkpoint._recomputation_hook
 
     @contextmanager
     def recomputation(*arguments: Any) -> Iterator[None]:
-        with enclosing(*arguments), multiplying_with(model.setting):
+        with enclosing(*arguments), multiplying_with(scope.setting):
             yield
 
     vars(checkpoint).update(_recomputation_hook=recomputation)
