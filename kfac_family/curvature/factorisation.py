@@ -58,7 +58,7 @@ def _attempt(rule: Rule, damping: Damping, dtype: torch.dtype, working: torch.dt
     if damping.value.is_mps:
         moved = copy(rule)
         vars(moved).update(off_mps(vars(rule)))
-        result = _attempt(moved, damping._make(map(off_mps, damping)), dtype, working)
+        result = _attempt(moved, Damping(**off_mps(damping._asdict())), dtype, working)
         return {name: tensor.to(damping.value.device) for name, tensor in result.items()}
     moments = {name: moment.to(working or dtype) for name, moment in rule.moments.items()}
     if damping.relaxed and INPUTS in moments:
