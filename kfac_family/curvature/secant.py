@@ -12,7 +12,7 @@ from kfac_family.curvature.kronecker import Entrywise
 from kfac_family.curvature.plan import WHOLE
 from kfac_family.curvature.probes import Uniform
 from kfac_family.curvature.rule import OUTPUTS, Rule
-from kfac_family.curvature.secant_rule import GRADIENT, SecantKronecker
+from kfac_family.curvature.secant_rule import GRADIENT, VANISHING, SecantKronecker
 from kfac_family.curvature.source import LOSS, Source, Targets, drop_padding, tally_inputs
 from kfac_family.curvature.whole import as_curvature, second_moments
 from kfac_family.damping.splits import SquareRoot
@@ -54,21 +54,31 @@ class Secant(Source):
                 Fisher().measure(evaluation, Targets([], targets.wholes), tally, uniform)
         for block, sample, outputs in _reached(evaluation, targets):
             tally_inputs(tally, block, sample, block.rule.measure_inputs(sample.inputs(), sample))
-            tally.add(block.layout, {GRADIENT: outputs.total()}, 1, 1 / sample.coverage)
+            squares = _tally_gradient(tally, block, sample, outputs)
             if self.sized:
-                tally.add(block.layout, {OUTPUTS: outputs.squares()}, 2, 1 / sample.coverage)
+                tally.add(block.layout, {OUTPUTS: squares}, 2, 1 / sample.coverage)
 
     def measure_again(self, evaluation: Evaluation, targets: Targets, tally: Tally) -> None:
         for block, sample, outputs in _reached(evaluation, targets):
             assert isinstance(block.rule, SecantKronecker)
             tally_inputs(tally, block, sample, block.rule.measure_again(sample))
-            tally.add(block.layout, {GRADIENT: outputs.total()}, 1, 1 / sample.coverage)
+            _tally_gradient(tally, block, sample, outputs)
 
     def complete(self, block: Block, tallied: Sums, of_loss: Sums, gradient: Callable[[], Tensor]) -> Sums:
         per_slope = torch.where(of_loss[SLOPE] > 0, of_loss[TRACE] / of_loss[SLOPE], 0.0) if SLOPE in of_loss else 0.0
         if block.layout.kind == WHOLE:
             return as_curvature(tallied or second_moments(block.rule, gradient() * per_slope**0.5))
         return tallied and tallied | {OUTPUTS: tallied.get(OUTPUTS, tallied[GRADIENT]) * per_slope}
+
+
+def _tally_gradient(tally: Tally, block: Block, sample: Sample, outputs: Rows) -> Tensor:
+    """Add the sum of the rows `g`, and the squared size at which it has lost half its digits. Return their squares."""
+    squares = outputs.squares()
+    # Under autocast the backward pass was coarser than the rows are.
+    eps = max(torch.finfo(use.edge.node._input_metadata[use.edge.output_nr].dtype).eps for use in sample.uses)
+    tally.add(block.layout, {GRADIENT: outputs.total()}, 1, 1 / sample.coverage)
+    tally.add(block.layout, {VANISHING: squares.sum(1, keepdim=True)}, 2, eps / sample.coverage)
+    return squares
 
 
 def _reached(evaluation: Evaluation, targets: Targets) -> Iterator[tuple[Block, Sample, Rows]]:

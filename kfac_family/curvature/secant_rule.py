@@ -15,11 +15,12 @@ from kfac_family.curvature.stacks import Stack
 from kfac_family.damping.pairs import PowellLM, Repair, SecantPair
 from kfac_family.damping.splits import Damping, Split
 from kfac_family.step import Step
-from kfac_family.tally import Sums
+from kfac_family.tally import ROWS, Sums
 from kfac_family.vectors import Vector
 from kfac_layers import Layout, Rows, Sample
 
 MEAN_INPUT, GRADIENT, ACTION = "mean input", "gradient", "action"
+VANISHING = "vanishing"  # the squared length under which the sum of g has lost half its digits
 UNIT = "unit"
 SKIP_THRESHOLD = 1e-4
 
@@ -30,6 +31,9 @@ class SecantKronecker(TwoSided):
     The output factor works in the units that the split gives: its initial identity is 1 / unit.
     No eigenvalue exceeds the trace, so a pair that claims a curvature of more than `largest` units for each output
     is skipped. Without that, a run of pairs with s'y < 0 freezes a narrow layer.
+
+    An s or a y that is only rounding is taken as zero, since BFGS ignores a pair's length and would learn the noise.
+    With `largest` such a pair is skipped too: before a batch norm, the mean has no curvature but the examples do.
     """
 
     transient = (*Rule.transient, "last_pairs")
@@ -76,7 +80,7 @@ class SecantKronecker(TwoSided):
         return {MEAN_INPUT: sample.input_total(), **action}
 
     def absorb(self, statistics: Sums, weight: float) -> None:
-        self.before = {name: statistics[name] for name in (MEAN_INPUT, GRADIENT)}
+        self.before = {name: statistics[name] for name in (MEAN_INPUT, GRADIENT, VANISHING)}
         super().absorb({name: value for name, value in statistics.items() if name not in self.before}, weight)
 
     def factorise(self, moments: Sums, damping: Damping) -> Sums:
@@ -106,16 +110,33 @@ class SecantKronecker(TwoSided):
         # z = W a, so the outputs need not be kept, and nothing large cancels.
         mean = after[MEAN_INPUT]
         s = stack.times(change, mean) + stack.times(old, mean - self.before[MEAN_INPUT])
-        events = self._learn_outputs(SecantPair(s, after[GRADIENT] - self.before[GRADIENT]), on_outputs)
+        y = after[GRADIENT] - self.before[GRADIENT]
+        no_s, no_y = self._inputs_cancel(mean), self._gradients_cancel(after, y)
+        measured = SecantPair(s.masked_fill(no_s, 0.0), y.masked_fill(no_y, 0.0))
+        events = self._learn_outputs(measured, no_s | no_y, on_outputs)
         if isinstance(self.inputs, HessianAction):
             u = self._direction()
             pair = SecantPair(u, (self.moments[INPUTS] @ u if self.inputs.stored else after[ACTION]) + on_inputs * u)
-            accept = _informative(pair, self.before[MEAN_INPUT])
+            accept = _informative(pair, self.before[MEAN_INPUT]) & ~no_s
             self.inverses = self.inverses | {INPUTS: bfgs_update(self.inverses[INPUTS], pair, accept)}
             events["input_pairs_skipped"] = ~accept
         return events
 
-    def _learn_outputs(self, new: SecantPair, damping: Tensor) -> dict[str, Tensor]:
+    def _inputs_cancel(self, mean: Tensor) -> Tensor:
+        """Whether the mean of every input has lost half its digits, before the step and after it."""
+        squared = mean.square().addcmul_(self.before[MEAN_INPUT], self.before[MEAN_INPUT])
+        return (squared <= torch.finfo(mean.dtype).eps * diagonal(self.moments[INPUTS])).all(1, keepdim=True)
+
+    def _gradients_cancel(self, after: Sums, y: Tensor) -> Tensor:
+        """Whether both sums of g vanish, or differ by no more than eps sqrt(rows) |g|, which bounds eps sum|g|.
+
+        Half the digits are allowed for the first, because the rows of a normalised layer are differences themselves.
+        """
+        level = after[VANISHING] + self.before[VANISHING]
+        both = torch.cat([after[GRADIENT], self.before[GRADIENT]], dim=1)
+        return (both.mT @ both <= level) | (y.mT @ y <= torch.finfo(y.dtype).eps * after[ROWS] * level)
+
+    def _learn_outputs(self, new: SecantPair, vanished: Tensor, damping: Tensor) -> dict[str, Tensor]:
         finite = (new.s + new.y).isfinite().all(1, keepdim=True)
         s, y = (
             torch.where(finite, torch.lerp(self.learnt[name], value, 1 - self.decay), self.learnt[name])
@@ -127,6 +148,7 @@ class SecantKronecker(TwoSided):
         accept = finite & _informative(pair, self.before[GRADIENT] / unit)
         if self.largest is not None:
             accept &= pair.y.mT @ pair.y <= self.largest * self.layout.outputs * (pair.s.mT @ pair.y)
+            accept &= ~vanished
         self.learnt = {"s": s, "y": y, OUTPUTS: self.outputs.update(inverse, pair, accept)}
         self.last_pairs = (measured, pair)
         return {**fired, "pairs": torch.ones_like(accept), "pairs_skipped": ~accept}
