@@ -248,6 +248,8 @@ class Batch:
             visited = True
             if Need.CURVATURE in self.needs:
                 evaluation.refuse_hidden_layers()
+            if Need.REPLAY in self.needs:
+                evaluation.refuse_forward_outside()
             visit(evaluation)
 
         kernels = self.subject.twice_differentiable() if Need.CURVATURE in self.needs else nullcontext()

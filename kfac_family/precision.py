@@ -7,9 +7,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.utils import checkpoint
 
-from kfac_family.matmul_setting import Setting, multiplying_with, reduced_setting
+from kfac_layers.matmul_setting import Setting, multiplying_with, reduced_setting
 
 Value = TypeVar("Value")
 
@@ -47,7 +46,7 @@ def precision_as_now(device: torch.device) -> Callable[[], AbstractContextManage
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     """Suspend autocast, and the rounding of float32 matrix products to TF32 or bfloat16."""
     scope = _Scope(_model_setting())
-    context = scope if scope.setting is None else _nested(scope, multiplying_with(None), _recomputing_as(scope))
+    context = scope if scope.setting is None else _nested(scope, multiplying_with(None))
     return _nested(context, _leaving_autocast(device)) if torch.is_autocast_enabled(device.type) else context
 
 
@@ -83,20 +82,3 @@ def _leaving_autocast(device: torch.device) -> Iterator[None]:
             yield
     finally:
         torch.clear_autocast_cache()  # the enclosing block would go on with its casts of the old weights
-
-
-@contextmanager
-def _recomputing_as(scope: _Scope) -> Iterator[None]:
-    """Activation checkpointing brings back autocast by itself, but not this setting, and has no public hook for it."""
-    enclosing = checkpoint._recomputation_hook
-
-    @contextmanager
-    def recomputation(*arguments: Any) -> Iterator[None]:
-        with enclosing(*arguments), multiplying_with(scope.setting):
-            yield
-
-    vars(checkpoint).update(_recomputation_hook=recomputation)
-    try:
-        yield
-    finally:
-        vars(checkpoint).update(_recomputation_hook=enclosing)

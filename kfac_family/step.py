@@ -21,6 +21,8 @@ Group = tuple[dict[str, Any], list[str]]
 
 
 class _StepOperator(GaussNewtonOperator):
+    exact = False
+
     def _read_versions(self) -> dict[str, int]:
         return {}  # the step puts the weights back before each product, whatever a replay wrote to them
 

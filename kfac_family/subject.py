@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
+from kfac_family.loss_terms import TermRow
 from kfac_family.ranks import Ranks
 from kfac_family.vectors import Vector, working_like
 
@@ -32,6 +33,7 @@ class Subject:
             model = model.module if isinstance(model, DistributedDataParallel) else model.get_submodule("_orig_mod")
         self.model = model
         self.parameters: Vector = {}
+        self.terms: list[TermRow] = []  # of the last loss whose curvature was taken
 
     def include(self, parameters: Iterable[Tensor]) -> list[str]:
         """Take on more parameters, and return their names."""

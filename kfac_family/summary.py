@@ -1,5 +1,6 @@
-"""A table of how each parameter is preconditioned."""
+"""A table of how each parameter is preconditioned, and one of where each term of the loss gets its curvature."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from kfac_family.curvature.block import Block
 from kfac_family.curvature.kronecker import Entrywise
 from kfac_family.curvature.plan import WHOLE
 from kfac_family.curvature.preconditioner import Preconditioner
+from kfac_family.loss_terms import TermRow
 from kfac_family.subject import Subject
 
 
@@ -22,9 +24,10 @@ class Row(NamedTuple):
 
 
 class Summary(str):
-    """The table as text, with its `rows` as data."""
+    """The table as text, with its `rows`, and those for the loss's `terms`, as data."""
 
     rows: list[Row]
+    terms: list[TermRow]
 
     def __repr__(self) -> str:
         return str(self)
@@ -46,10 +49,15 @@ def summarise(subject: Subject, preconditioner: Preconditioner | None) -> Summar
     cells = [("parameter", "shape", "layer", "approximation", "factors (in, out)", "memory", "note")]
     cells += [(row.parameter, "x".join(map(str, row.shape)), *row[2:5], _size(row.bytes), row.note) for row in rows]
     cells.append(("total", "", "", "", "", _size(sum(row.bytes for row in rows)), ""))
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    summary = Summary("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells))
-    summary.rows = rows
+    terms = ["", _table([("loss term", "curvature"), *subject.terms])] if subject.terms else []
+    summary = Summary("\n".join([_table(cells), *terms]))
+    summary.rows, summary.terms = rows, subject.terms
     return summary
+
+
+def _table(cells: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
 def _describe(name: str, blocks: list[Block], preconditioner: Preconditioner) -> tuple[str, str, str, int, str]:

@@ -77,6 +77,14 @@ class Blocks(Part):
             self.seen |= new
             self._plan()
 
+    @property
+    def with_rows(self) -> set[str]:
+        return {piece.name for piece in self.of_piece}
+
+    def see_partly(self, names: Iterable[str]) -> None:
+        """Note that these parameters are also used whole, by an operation that has no rows."""
+        self.see(plan.whole(name, self.parameters[name].shape) for name in names)
+
     def see_inner(self, names: Iterable[str]) -> None:
         if new := set(names).difference(self.inner):
             self.inner = tuple(sorted(new.union(self.inner)))
@@ -103,7 +111,8 @@ class Blocks(Part):
         placed = misfits.union(*(layout.names for layout in layouts))
         unseen = [block.layout.names[0] for block in self if block.layout.kind == plan.WHOLE]
         blocks |= self._wholes([name for name in unseen if name not in placed], plan.UNSEEN)
-        self._index(blocks | self._wholes(misfits, plan.TIED))
+        partly = {layout.names[0] for layout in self.seen if layout.kind == plan.WHOLE} & misfits
+        self._index(blocks | self._wholes(partly, plan.PARTLY) | self._wholes(misfits - partly, plan.TIED))
 
     def _wholes(self, names: Iterable[str], reason: str) -> dict[Layout, Block]:
         layouts = [plan.whole(name, self.parameters[name].shape) for name in names]

@@ -15,9 +15,9 @@ from kfac_family.curvature.whole import as_curvature, second_moments
 from kfac_family.evaluation import Evaluation
 from kfac_family.tally import Sums, Tally
 from kfac_layers import Use
-from kfac_layers.terms import OutputHessian, precise
-
-Probe = tuple[Sequence[Tensor], Sequence[Tensor]]  # outputs, and a vector at each
+from kfac_layers.hessians import OutputHessian
+from kfac_layers.outputs import precise
+from kfac_layers.terms import Vectors
 
 
 class Fisher(Source):
@@ -35,7 +35,7 @@ class Fisher(Source):
         self.noise = settings.choice("noise", noise, ("signs", "targets"))
 
     def measure(self, evaluation: Evaluation, targets: Targets, tally: Tally, uniform: probes.Uniform) -> None:
-        evaluation.refuse_derivatives_in([evaluation.loss])
+        evaluation.refuse_derivatives()
         layers, uses = targets.layers, _uses(targets)
         parameters = [parameter for _, parameter in targets.wholes]
         for index, probe in enumerate(self._probes(evaluation, targets, uniform)):
@@ -44,7 +44,7 @@ class Fisher(Source):
                 # One column of a square root misses rows that the other columns reach.
                 reach = cache(partial(_reach, evaluation, uses, uniform)) if self.fisher == "exact" else gradients.copy
                 for block, sample in layers:
-                    drop_padding(block, sample, evaluation.padded, reach)
+                    drop_padding(block, sample, evaluation.terms.padded, reach)
             for block, sample in layers:
                 inputs = sample.inputs()
                 if index == 0:
@@ -61,30 +61,28 @@ class Fisher(Source):
     def complete(self, block: Block, tallied: Sums, of_loss: Sums, gradient: Callable[[], Tensor]) -> Sums:
         if block.layout.kind != WHOLE:
             return tallied
-        # Nothing was tallied if no recognised term depends on it.
+        # Nothing was tallied if no term's curvature depends on it.
         return as_curvature(tallied or second_moments(block.rule, torch.zeros_like(gradient())))
 
     def _pull_back(
-        self, evaluation: Evaluation, probe: Probe, uses: list[Use], parameters: list[Tensor], uniform: probes.Uniform
+        self, evaluation: Evaluation, probe: Vectors, uses: list[Use], parameters: list[Tensor], uniform: probes.Uniform
     ) -> tuple[dict[Use, Tensor], Sequence[Tensor | None]]:
         if self.fisher != "empirical" or not parameters:
-            return evaluation.pull_back(*probe, uses, parameters)
+            return evaluation.pull_back(probe, uses, parameters)
         # True gradients have a mean, which the square of their sum would count once for each pair of examples.
-        outputs, vectors = probe
-        flipped = [vector * probes.signs(uniform((*vector.shape[:-1], 1))) for vector in vectors]
-        return evaluation.pull_back(*probe, uses)[0], evaluation.pull_back(outputs, flipped, [], parameters)[1]
+        flipped = [(outputs, vector * probes.signs(uniform((*vector.shape[:-1], 1)))) for outputs, vector in probe]
+        return evaluation.pull_back(probe, uses)[0], evaluation.pull_back(flipped, [], parameters)[1]
 
-    def _probes(self, evaluation: Evaluation, targets: Targets, uniform: probes.Uniform) -> Iterator[Probe]:
-        outputs = [hessian.outputs for hessian in evaluation.hessians]
+    def _probes(self, evaluation: Evaluation, targets: Targets, uniform: probes.Uniform) -> Iterator[Vectors]:
         if self.fisher == "exact":
             examples, footprint = {use.examples for use in _uses(targets)}, partial(_footprint, evaluation, targets)
-            for hessian in evaluation.hessians:
+            for hessian in evaluation.terms.hessians():
                 for vector in probes.exact_probes(hessian, examples, footprint, uniform):
-                    yield [hessian.outputs], [vector]
+                    yield [(hessian.outputs, vector)]
         elif self.fisher == "empirical":
-            yield outputs, probes.empirical_gradients(evaluation)
+            yield [vector for term in evaluation.terms.curvatures() for vector in term.empirical()]
         elif self.noise == "targets":
-            yield outputs, [hessian.sample(uniform(hessian.outputs.shape)) for hessian in evaluation.hessians]
+            yield [(each.outputs, each.sample(uniform(each.outputs.shape))) for each in evaluation.terms.hessians()]
         else:
             yield _root_times(evaluation, lambda shape: probes.signs(uniform(shape)))
 
@@ -93,18 +91,17 @@ def _uses(targets: Targets) -> list[Use]:
     return list(dict.fromkeys(use for _, sample in targets.layers for use in sample.uses))
 
 
-def _root_times(evaluation: Evaluation, noise: probes.Uniform) -> Probe:
-    hessians = evaluation.hessians
-    return [term.outputs for term in hessians], [term.root_times(noise(term.outputs.shape)) for term in hessians]
+def _root_times(evaluation: Evaluation, noise: probes.Uniform) -> Vectors:
+    return [(each.outputs, each.root_times(noise(each.outputs.shape))) for each in evaluation.terms.hessians()]
 
 
 def _reach(evaluation: Evaluation, uses: list[Use], uniform: probes.Uniform) -> dict[Use, Tensor]:
-    return evaluation.pull_back(*_root_times(evaluation, lambda shape: uniform(shape) - 0.5), uses)[0]
+    return evaluation.pull_back(_root_times(evaluation, lambda shape: uniform(shape) - 0.5), uses)[0]
 
 
 def _footprint(evaluation: Evaluation, targets: Targets, hessian: OutputHessian, vector: Tensor) -> list[Tensor]:
     """How strongly a probe reaches each row of each block, or each example where a block sums over positions."""
-    gradients = evaluation.pull_back([hessian.outputs], [vector], _uses(targets))[0]
+    gradients = evaluation.pull_back([(hessian.outputs, vector)], _uses(targets))[0]
     prints = []
     for block, sample in targets.layers:
         sizes = [rows.abs().sum((0, 3)) for rows in sample.outputs(gradients)]

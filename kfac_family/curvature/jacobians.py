@@ -1,46 +1,55 @@
 """Products with the Jacobian of the model's outputs, for vectors stacked along a first axis."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch._vmap_internals import _vmap
+from torch.autograd.graph import GradientEdge
 
 from kfac_family import vectors
 from kfac_family.vectors import Vector
+from kfac_layers.graph import Edge, add_to, dtype_of, edge_of
+from kfac_layers.outputs import Outputs
 
 ROWS_AT_ONCE = 256
 
+Results = Mapping[str, Tensor | Outputs]
 
-def differentiate(outputs: Vector, inputs: Vector, block: Vector, create_graph: bool = False) -> Vector:
+
+def differentiate(outputs: Results, inputs: Vector, block: Vector, create_graph: bool = False) -> Vector:
     """Backpropagate each of the stacked vectors, and keep the graph. What is not reached is left out."""
-    names = [name for name, output in outputs.items() if output.requires_grad and name in block]
-    if not names:
+    seeds = add_to({}, (seed for name in outputs if name in block for seed in _seeds(outputs[name], block[name])))
+    if not seeds:
         return {}
-    stacks = [block[name].to(outputs[name].dtype) for name in names]
+    stacks = [stack.to(dtype_of(edge)) for edge, stack in seeds.items()]
+    roots = [GradientEdge(*edge) for edge in seeds]
 
-    def backward(seeds: Sequence[Tensor], batched: bool = False) -> Vector:
-        found = torch.autograd.grad(
-            [outputs[name] for name in names],
-            list(inputs.values()),
-            seeds,
-            retain_graph=True,
-            create_graph=create_graph,
-            allow_unused=True,
-            is_grads_batched=batched,
-        )
+    def backward(*vectors: Tensor) -> tuple[Tensor | None, ...]:
+        options = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
+        return torch.autograd.grad(roots, list(inputs.values()), vectors, **options)
+
+    def named(found: Sequence[Tensor | None]) -> Vector:
         return {name: tensor.to_dense() for name, tensor in zip(inputs, found, strict=True) if tensor is not None}
 
     if len(stacks[0]) == 1:
-        return {name: tensor[None] for name, tensor in backward([stack[0] for stack in stacks]).items()}
+        return {name: tensor[None] for name, tensor in named(backward(*(stack[0] for stack in stacks))).items()}
     try:
-        return backward(stacks, batched=True)
+        # What `is_grads_batched` does, which takes no edges.
+        return named(_vmap(backward, allow_none_pass_through=True)(*stacks))
     except RuntimeError:  # sparse gradients and many hand-written backward passes cannot be vectorised
-        singles = [backward(seeds) for seeds in zip(*stacks, strict=True)]
+        singles = [named(backward(*vectors)) for vectors in zip(*stacks, strict=True)]
         return {name: torch.stack([single[name] for single in singles]) for name in singles[0]}
 
 
-def differentiable_gradient(outputs: Vector, inputs: Vector, seeds: Vector) -> Vector:
+def _seeds(result: Tensor | Outputs, stack: Tensor) -> Sequence[tuple[Edge, Tensor]]:
+    if isinstance(result, Outputs):
+        return result.spread(stack)
+    return [(edge_of(result), stack)] if result.requires_grad else []
+
+
+def differentiable_gradient(outputs: Results, inputs: Vector, seeds: Vector) -> Vector:
     with torch.enable_grad():
         stacked = differentiate(outputs, inputs, {name: seed[None] for name, seed in seeds.items()}, create_graph=True)
         return {name: tensor.squeeze(0) for name, tensor in stacked.items()}
@@ -55,13 +64,16 @@ class Jacobian(Protocol):
 class AutodiffJacobian:
     """J' u is linear in u, so differentiating it by u gives J v on the one retained graph."""
 
-    def __init__(self, outputs: Vector, parameters: Vector) -> None:
+    def __init__(self, outputs: Mapping[str, Outputs], parameters: Vector, device: torch.device) -> None:
         self.outputs, self.parameters = outputs, parameters
-        self._dummies = {term: torch.zeros_like(tensor, requires_grad=True) for term, tensor in outputs.items()}
-        self._pulled = differentiable_gradient(outputs, parameters, self._dummies)
+        self.dummies = {
+            term: torch.zeros(each.shape, dtype=each.dtype, device=device, requires_grad=True)
+            for term, each in outputs.items()
+        }
+        self._pulled = differentiable_gradient(outputs, parameters, self.dummies)
 
     def times(self, block: Vector) -> Vector:
-        return differentiate(self._pulled, self._dummies, block)
+        return differentiate(self._pulled, self.dummies, block)
 
     def transposed_times(self, block: Vector) -> Vector:
         return differentiate(self.outputs, self.parameters, block)
@@ -71,7 +83,7 @@ class StoredJacobian:
     """One row for each output of each example."""
 
     def __init__(self, source: AutodiffJacobian) -> None:
-        self.outputs, self.parameters = source.outputs, source.parameters
+        self.outputs, self.parameters = source.dummies, source.parameters
         like = vectors.working_like(self.parameters.values())
         size = sum(tensor.numel() for tensor in self.outputs.values())
         self.matrix = like.new_zeros(size, sum(tensor.numel() for tensor in self.parameters.values()))

@@ -1,9 +1,8 @@
 """A curvature matrix that exists only as its products with vectors."""
 
 import itertools
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from math import prod
 from typing import Any, Protocol
@@ -17,6 +16,9 @@ from kfac_family.batch import Batch
 from kfac_family.evaluation import Evaluation
 from kfac_family.precision import full_precision
 from kfac_family.vectors import Vector
+from kfac_layers.block_hessian import NO_SECOND_DERIVATIVE
+from kfac_layers.functions import hidden_derivative
+from kfac_layers.graph import Node
 
 MAX_DENSE_BYTES = 2**32
 BLOCK_ELEMENTS = 2**23
@@ -121,8 +123,9 @@ class CurvatureOperator(ABC):
                 kept: list[tuple[Product, Evaluation, float]] = []
                 self._prepare_each(lambda *chunk: kept.append(chunk))
                 self._kept = kept
-            for chunk in self._kept:
-                visit(*chunk)
+            for product, evaluation, weight in self._kept:
+                with evaluation.aside():
+                    visit(product, evaluation, weight)
 
     def _read_versions(self) -> dict[str, int]:
         return {name: tensor._version for name, tensor in self.parameters.items()}
@@ -135,7 +138,7 @@ class CurvatureOperator(ABC):
         try:
             yield
         except RuntimeError as error:
-            if re.search("derivative for .* is not implemented|differentiate twice", str(error)):
+            if NO_SECOND_DERIVATIVE.search(str(error)):
                 raise NotImplementedError(NO_DOUBLE_BACKWARD.format(str(error).rstrip("."))) from error
             raise
         finally:
@@ -149,10 +152,16 @@ class CurvatureOperator(ABC):
                 visit(self.product(evaluation, next(chunks)), evaluation, weight)
 
         for evaluation in self.batch.kept:
-            prepare(evaluation, self.batch.weights[0])
+            with evaluation.aside():
+                prepare(evaluation, self.batch.weights[0])
         if not self.batch.kept:
             self.batch.replay((), lambda evaluation, tally: prepare(evaluation, tally.weight))
 
 
+def refuse_hidden_derivatives(nodes: Iterable[Node], order: int) -> None:
+    if reason := hidden_derivative(nodes, order):
+        raise NotImplementedError(NO_DOUBLE_BACKWARD.format(reason))
+
+
 def _graph_elements(evaluation: Evaluation) -> int:
-    return sum(prod(metadata.shape) for node in evaluation.nodes for metadata in node._input_metadata)
+    return sum(prod(metadata.shape) for node in evaluation.graph for metadata in node._input_metadata)

@@ -15,23 +15,26 @@ from kfac_family.curvature.jacobians import (
     differentiable_gradient,
     differentiate,
 )
-from kfac_family.curvature.matrix_free import CurvatureOperator, Product
-from kfac_family.curvature.probes import empirical_gradients, uniform_source
+from kfac_family.curvature.matrix_free import CurvatureOperator, Product, refuse_hidden_derivatives
+from kfac_family.curvature.probes import uniform_source
 from kfac_family.evaluation import Evaluation
 from kfac_family.part import Need
 from kfac_family.subject import Subject
 from kfac_family.tally import Tally
 from kfac_family.vectors import Vector
-from kfac_layers.terms import precise
+from kfac_layers.outputs import Outputs, precise
 
 MAX_STORED_BYTES = 2**31
 # Up to this many numbers, two products with the stored Jacobian beat two passes over the graph.
 FAST_STORED_ELEMENTS = 2**20
 
+Middle = tuple[Outputs, Callable[[Tensor], Tensor]]  # some outputs, and a matrix that acts on them
+
 
 class HessianOperator(CurvatureOperator):
     def product(self, evaluation: Evaluation, chunk: int) -> Product:
         loss = evaluation.loss
+        refuse_hidden_derivatives(evaluation.graph, order=2)
         gradient = differentiable_gradient({"loss": loss}, self.parameters, {"loss": torch.ones_like(loss)})
         return lambda block: differentiate(gradient, self.parameters, block)
 
@@ -55,21 +58,27 @@ class Sandwich:
 
 
 class GaussNewtonOperator(CurvatureOperator):
+    exact = True  # whether a term with no Hessian is refused, or gets a stand-in
+
     def __init__(self, batch: Batch, parameters: Vector, jacobians: str = "auto") -> None:
         super().__init__(batch, parameters)
         self.jacobians = settings.choice("jacobians", jacobians, ("auto", "autodiff", "stored"))
         self.keeps_chunks = jacobians == "stored"
 
-    def middles(self, evaluation: Evaluation, chunk: int) -> list[Callable[[Tensor], Tensor]]:
-        return [hessian.times for hessian in evaluation.hessians]
+    def middles(self, evaluation: Evaluation, chunk: int) -> list[Middle]:
+        return [(hessian.outputs, hessian.times) for hessian in evaluation.terms.hessians(self.exact)]
 
     def product(self, evaluation: Evaluation, chunk: int) -> Sandwich:
-        outputs = {str(term): hessian.outputs for term, hessian in enumerate(evaluation.hessians)}
-        rows = sum(tensor.numel() for tensor in outputs.values())
+        middles = self.middles(evaluation, chunk)
+        outputs = {str(term): each for term, (each, _) in enumerate(middles)}
+        ends = [node for each in outputs.values() for node, _ in each.edges]
+        refuse_hidden_derivatives(evaluation.graph.below(ends).union(ends), order=1)
+        rows = sum(each.shape.numel() for each in outputs.values())
         # Storing costs about a product for every few outputs, so it waits until as much has been spent.
         worthwhile = self.jacobians == "auto" and rows * self.shape[0] <= FAST_STORED_ELEMENTS
         store_after = 0 if self.jacobians == "stored" else rows / 4 if worthwhile else inf
-        return Sandwich(AutodiffJacobian(outputs, self.parameters), self.middles(evaluation, chunk), store_after)
+        jacobian = AutodiffJacobian(outputs, self.parameters, self.device)
+        return Sandwich(jacobian, [times for _, times in middles], store_after)
 
     def between(self, spanning: Sequence[Vector]) -> Tensor:
         """The matrix of `u' G v` over the given vectors, which needs only the Jacobian's forward products."""
@@ -90,18 +99,19 @@ class SampledFisherOperator(GaussNewtonOperator):
         super().__init__(batch, parameters, jacobians=jacobians)
         self.samples, self.seed = settings.count("samples", samples), settings.count("seed", seed, 0)
 
-    def middles(self, evaluation: Evaluation, chunk: int) -> list[Callable[[Tensor], Tensor]]:
+    def middles(self, evaluation: Evaluation, chunk: int) -> list[Middle]:
         uniform = uniform_source(self.batch.like, self.seed, chunk, self.batch.subject.ranks.index)
         draws = range(self.samples)
         return [
-            _outer_products(torch.stack([hessian.sample(uniform(hessian.outputs.shape)) for _ in draws]))
-            for hessian in evaluation.hessians
+            (each.outputs, _outer_products(torch.stack([each.sample(uniform(each.outputs.shape)) for _ in draws])))
+            for each in evaluation.terms.hessians(self.exact)
         ]
 
 
 class EmpiricalFisherOperator(GaussNewtonOperator):
-    def middles(self, evaluation: Evaluation, chunk: int) -> list[Callable[[Tensor], Tensor]]:
-        return [_outer_products(gradient[None]) for gradient in empirical_gradients(evaluation)]
+    def middles(self, evaluation: Evaluation, chunk: int) -> list[Middle]:
+        gradients = [vector for term in evaluation.terms.curvatures(exact=True) for vector in term.empirical()]
+        return [(outputs, _outer_products(gradient[None])) for outputs, gradient in gradients]
 
 
 def _outer_products(draws: Tensor) -> Callable[[Tensor], Tensor]:
@@ -122,7 +132,7 @@ def _prepare(model: nn.Module, closure: Closures, jacobians: str | None) -> tupl
         nonlocal rows
         evaluation.refuse_hidden_layers()
         if jacobians is not None:
-            rows += sum(hessian.outputs.numel() for hessian in evaluation.hessians)
+            rows += sum(hessian.outputs.shape.numel() for hessian in evaluation.terms.hessians(exact=True))
         if jacobians == "stored" and (needed := rows * columns * batch.like.itemsize) > MAX_STORED_BYTES:
             raise MemoryError(
                 f"A stored {rows} x {columns} Jacobian needs {needed / 2**30:.1f} GiB, over the limit of "

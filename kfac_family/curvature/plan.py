@@ -1,6 +1,6 @@
 """Divides the parameters into blocks, from the layouts in which they have been seen."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,6 +10,7 @@ from kfac_layers import Layout, Piece
 WHOLE = "parameter"  # the kind of a block that no adapter shaped
 
 UNSEEN = "no adapter saw it used as a layer's weight or bias"
+PARTLY = "an operation that no adapter knows uses it too"
 TIED = "it is used in layouts that do not fit one matrix, as tied weights are, or only in part"
 
 
@@ -44,13 +45,14 @@ def plan(
     return blocks, misfits
 
 
-def _misfits(layouts: Iterable[Layout], shapes: Mapping[str, torch.Size]) -> set[str]:
-    """The parameters whose pieces do not cover each entry exactly once."""
+def _misfits(layouts: Sequence[Layout], shapes: Mapping[str, torch.Size]) -> set[str]:
+    """The parameters whose pieces do not cover each entry exactly once, or that were also seen whole."""
     pieces: dict[str, set[tuple[Piece, bool]]] = {}
     for layout in layouts:
         for piece in layout.pieces:
             pieces.setdefault(piece.name, set()).add((piece, layout.one_hot))
-    return {name for name, own in pieces.items() if not _tiles([piece for piece, _ in own], shapes[name].numel())}
+    untiled = {name for name, own in pieces.items() if not _tiles([piece for piece, _ in own], shapes[name].numel())}
+    return untiled.union(*(layout.names for layout in layouts if layout.kind == WHOLE))
 
 
 def _tiles(pieces: list[Piece], size: int) -> bool:

@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from kfac_family import loss_size, vectors
+from kfac_family import vectors
 from kfac_family.batch import Observer
 from kfac_family.curvature.block import Block
 from kfac_family.curvature.blocks import Blocks
@@ -68,13 +68,14 @@ class Preconditioner(Part):
 
         def observe(evaluation: Evaluation, tally: Tally) -> None:
             blocks.see(use.layout for use in evaluation.uses)
+            blocks.see_partly(evaluation.used_unseen(blocks.with_rows.intersection(wanted)))
             if self.sizes_steps:
                 blocks.see_inner(name for use in evaluation.inner_uses() for name in use.layout.names)
             if unplaced := [name for name in wanted if name not in blocks.of_name]:
                 blocks.cover(name for name in unplaced if evaluation.reaches(subject.parameters[name]))
             targets = self._targets(evaluation, [block for block in blocks if block.awaited], like)
             if targets and self.sizes_steps:
-                tally.add(LOSS, {HEADROOM: loss_size.headroom(evaluation)}, 1)
+                tally.add(LOSS, {HEADROOM: evaluation.terms.headroom()}, 1)
             # Sources that read the real backward pass go last, because it frees the graph.
             for owner in sorted(targets, key=lambda owner: Need.REPLAY in blocks.estimators[owner].source.needs):
                 blocks.estimators[owner].source.measure(evaluation, targets[owner], tally, uniform())

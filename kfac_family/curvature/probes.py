@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kfac_family.evaluation import Evaluation
-from kfac_layers.terms import Categorical, Elementwise, OutputHessian
+from kfac_layers.hessians import OutputHessian
 
 Uniform = Callable[[Sequence[int]], Tensor]
 Footprint = Callable[[OutputHessian, Tensor], list[Tensor]]
@@ -23,27 +22,6 @@ def signs(uniform: Tensor) -> Tensor:
     return (uniform < 0.5).to(uniform.dtype).mul_(2).sub_(1)
 
 
-def empirical_gradients(evaluation: Evaluation) -> list[Tensor]:
-    """The gradient at the true targets for each term. A summand of weight c is scaled by sqrt(c), not c."""
-    gradients = []
-    for (term, weight), hessian in zip(evaluation.weighted_terms, evaluation.hessians, strict=True):
-        if (summands := _summand_weights(hessian)) is None:
-            seed = weight.sign() * (weight.abs() * term.divisor()).sqrt()
-            gradients.append(evaluation.gradient_at(hessian, term.edge, seed))
-        else:
-            gradient = evaluation.gradient_at(hessian, term.edge, weight)
-            gradients.append(torch.where(summands > 0, gradient * summands.rsqrt(), 0.0))
-    return gradients
-
-
-def _summand_weights(hessian: OutputHessian) -> Tensor | None:
-    """The whole weight of each summand, that of its class or element included, where the loss shows it."""
-    # A marked loss is neither Bernoulli nor of constant curvature, and hides its weights in that curvature.
-    if isinstance(hessian, Elementwise) and (hessian.probability is not None or isinstance(hessian.curvature, float)):
-        return hessian.arrange(hessian.weight.expand(hessian.origin.shape))
-    return hessian.mass if isinstance(hessian, Categorical) else None
-
-
 def exact_probes(
     hessian: OutputHessian, examples: set[int], footprint: Footprint, uniform: Uniform
 ) -> Iterator[Tensor]:
@@ -52,11 +30,10 @@ def exact_probes(
     The rows carry random signs. These cancel where rows are independent, and make the result unbiased where
     they are not, as under BatchNorm.
     """
-    *leading, width = hessian.outputs.shape
     colours = _colour_rows(hessian, examples, footprint, uniform((0,)))
-    flips = signs(uniform(leading))
+    flips = signs(uniform(hessian.outputs.shape[:-1]))
     for colour in range(int(colours.max()) + 1):
-        for column in range(width):
+        for column in range(hessian.columns):
             selected = flips.new_zeros(hessian.outputs.shape)
             selected[..., column] = flips * (colours == colour)
             yield hessian.root_times(selected)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from kfac_family import loss_size
 from kfac_family.curvature.block import Block
 from kfac_family.curvature.fisher import Fisher
 from kfac_family.curvature.kronecker import Entrywise
@@ -20,6 +19,7 @@ from kfac_family.evaluation import Evaluation
 from kfac_family.part import Need
 from kfac_family.tally import Sums, Tally
 from kfac_layers import Rows, Sample
+from kfac_layers.graph import dtype_of
 
 TRACE, SLOPE = "trace", "slope"
 
@@ -45,12 +45,12 @@ class Secant(Source):
         self.sized = Need.STATISTICS in needs or not all(map(is_unsized, rules))
 
     def measure(self, evaluation: Evaluation, targets: Targets, tally: Tally, uniform: Uniform) -> None:
-        evaluation.refuse_derivatives_in([evaluation.loss])
+        evaluation.refuse_derivatives()
         if self.sized:
-            trace, slope = loss_size.trace_and_slope(evaluation)
+            trace, slope = evaluation.terms.trace_and_slope()
             tally.add(LOSS, {TRACE: trace}, 1)
             tally.add(LOSS, {SLOPE: slope}, 2)
-            if targets.wholes and evaluation.weighted_terms:  # they have no rows, and a summed gradient overstates
+            if targets.wholes:  # they have no rows, and a summed gradient overstates
                 Fisher().measure(evaluation, Targets([], targets.wholes), tally, uniform)
         for block, sample, outputs in _reached(evaluation, targets):
             tally_inputs(tally, block, sample, block.rule.measure_inputs(sample.inputs(), sample))
@@ -75,14 +75,14 @@ def _tally_gradient(tally: Tally, block: Block, sample: Sample, outputs: Rows) -
     """Add the sum of the rows `g`, and the squared size at which it has lost half its digits. Return their squares."""
     squares = outputs.squares()
     # Under autocast the backward pass was coarser than the rows are.
-    eps = max(torch.finfo(use.edge.node._input_metadata[use.edge.output_nr].dtype).eps for use in sample.uses)
+    eps = max(torch.finfo(dtype_of(use.edge[:2])).eps for use in sample.uses)
     tally.add(block.layout, {GRADIENT: outputs.total()}, 1, 1 / sample.coverage)
     tally.add(block.layout, {VANISHING: squares.sum(1, keepdim=True)}, 2, eps / sample.coverage)
     return squares
 
 
 def _reached(evaluation: Evaluation, targets: Targets) -> Iterator[tuple[Block, Sample, Rows]]:
-    padded = evaluation.padded  # before the backward pass frees the graph
+    padded = evaluation.terms.padded  # before the backward pass frees the graph
     for block, sample in targets.layers:
         gradients = evaluation.loss_gradients
         if any(use in gradients for use in sample.uses):

@@ -1,7 +1,8 @@
 """Watches the torch calls of one evaluation. The model itself is never touched."""
 
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from traceback import walk_stack
@@ -10,20 +11,22 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.overrides import TorchFunctionMode
 
+from kfac_layers.graph import next_node_number
 from kfac_layers.layout import Layout, Piece
+from kfac_layers.overwrites import Overwrites
 from kfac_layers.registry import Registry
-from kfac_layers.terms import Term
+from kfac_layers.terms import Mark, Recognised
+from kfac_layers.unobtrusive import UnobtrusiveMode
 from kfac_layers.use import Columns, Use
 
 Call = Callable[..., Any]
 Handler = TypeVar("Handler", bound=Call)
 Backward = Callable[[float, bool], None]
 """Runs a backward pass, given a factor for the gradient and whether to keep the graph."""
-OnBackward = Callable[["Recorder", Tensor, Backward], Collection[Any]]
+OnBackward = Callable[["Recorder", Tensor, Backward], Container[Any]]
 
-SCALER_DEPTH = 8  # each enclosing recorder, and its adapter, stands between a GradScaler and this one
+SCALER_DEPTH = 11  # each enclosing recorder, and its adapter, stands between a GradScaler and this one
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def adapter(name: str, *functions: Call) -> Callable[[Handler], Handler]:
     return register
 
 
-class Recorder(TorchFunctionMode):
+class Recorder(UnobtrusiveMode):
     """While active, collects the uses of the `wanted` parameters and the terms of the loss.
 
     A call of `backward()` goes to `on_backward(recorder, scalar, backward)`, while the graph is still whole.
@@ -64,14 +67,17 @@ class Recorder(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.uses: list[Use] = []
-        self.terms: list[Term] = []
+        self.terms: list[Recognised] = []
+        self.marks: list[Mark] = []
+        self.first_node = next_node_number()
+        self.recorded_nodes: dict[str, set[int]] = {}  # for each parameter, those of the calls that gave it a use
+        self.overwrites = Overwrites()
         self.derivatives: list[Tensor] = []  # results of autograd.grad that the loss may go on to use
         self.transformed = False  # whether torch.func differentiated through a wanted layer
-        self.recomputes = False  # whether backward passes repeat some of the calls, as checkpointing has them do
         self.loss_scale: Tensor | None = None  # a GradScaler's
         self.time_first: set[tuple[int, ...]] = set()  # leading shapes known to be (time, examples)
         self._names = {id(tensor): name for name, tensor in parameters.items() if tensor.requires_grad}
-        self._wanted, self._on_backward = wanted, on_backward
+        self._parameters, self._wanted, self._on_backward = parameters, wanted, on_backward
         self._handlers = {function: entry.handle for entry in ADAPTERS.values() for function in entry.functions}
 
     def __torch_function__(
@@ -81,15 +87,32 @@ class Recorder(TorchFunctionMode):
         # A GradScaler tells the optimizer nothing, and its scale is no part of the objective.
         if func is Tensor.mul and args[0].numel() == 1 and _called_by_scaler():
             self.loss_scale = args[1].clone()
-        self.recomputes = self.recomputes or saving_is_hooked()
+        self.overwrites.before(func, args, kwargs)
         handle = self._handlers.get(func)
         if handle is not None and torch.is_grad_enabled():
-            return handle(self, func, *args, **kwargs)
+            return self._adapt(handle, func, args, kwargs)
         if (func is Tensor.backward or func is torch.autograd.backward) and self._on_backward is not None:
             return self._divert_backward(self._on_backward, args[0], **kwargs)
         result = func(*args, **kwargs)
         if func is torch.autograd.grad:
             self.derivatives += [tensor for tensor in result if tensor is not None and tensor.requires_grad]
+        elif func is Tensor.register_hook:
+            self.bystanders.hooks.append(args[0]._backward_hooks)
+        elif func is Tensor.retain_grad and not args[0].is_leaf:
+            self.bystanders.retaining.append(weakref.ref(args[0]))
+        return result
+
+    def twin(self) -> "Recorder":
+        return Recorder(self._parameters, self._wanted)
+
+    def _adapt(self, handle: Call, func: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        first_node, first_use = next_node_number(), len(self.uses)
+        result = handle(self, func, *args, **kwargs)
+        if uses := self.uses[first_use:]:
+            nodes = range(first_node, next_node_number())
+            for name in {name for use in uses for name in use.layout.names}:
+                self.recorded_nodes.setdefault(name, set()).update(nodes)
+            self.overwrites.watch([*args, *kwargs.values()], uses, Use.copy_inputs)
         return result
 
     def wants(self, *weights: Tensor | None) -> bool:
@@ -145,17 +168,14 @@ class Recorder(TorchFunctionMode):
         if not options.get("retain_graph") and not options.get("create_graph"):
             # The graph is gone, and its inputs must not pile up over the micro-batches of one block.
             self.uses = [use for use in self.uses if use.edge.node not in passed]
-            self.terms = [term for term in self.terms if term.edge.node not in passed]
+            self.terms = [term for term in self.terms if term.edge[0] not in passed]
+            self.marks = [mark for mark in self.marks if mark.edge[0] not in passed]
 
     def _objective(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Tensor:
         with torch.enable_grad():
             parts = [root if seed is None else (root * seed).sum() for root, seed in zip(roots, seeds, strict=True)]
             scalar = sum(parts[1:], start=parts[0])
             return scalar if self.loss_scale is None else scalar / self.loss_scale
-
-
-def saving_is_hooked() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def _called_by_scaler() -> bool:

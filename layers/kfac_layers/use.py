@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
@@ -36,3 +37,13 @@ class Use:
     examples: int
     positions: int
     live: Tensor | None  # (examples, positions); False where a row is padding
+
+    def copy_inputs(self) -> None:
+        """Read from a copy from now on."""
+        for piece, read in self.readers.items():
+            if read is not None:
+                self.readers[piece] = partial(_examples_of, read(slice(None)).clone(), self.layout.one_hot)
+
+
+def _examples_of(values: Tensor, one_hot: bool, examples: slice) -> Tensor:
+    return values[examples] if one_hot else values[:, examples]

@@ -143,13 +143,12 @@ def test_a_replay_has_the_setting_of_the_recorded_block():
 
 @pytest.mark.parametrize("method", ["kfac", "kbfgs", "newton-cg"])
 def test_checkpointing_recomputes_what_the_forward_pass_computed(method, device):
-    run, hook = Run(method, Watched, torch.float32, device), torch.utils.checkpoint._recomputation_hook
+    run = Run(method, Watched, torch.float32, device)
     x, y = run.batch(0)
     medium()
     run.optimizer.step(lambda: F.cross_entropy(checkpoint(run.model, x, use_reentrant=False), y))
     assert len(run.model.reduced) > 2
     assert all(run.model.reduced)
-    assert torch.utils.checkpoint._recomputation_hook is hook
 
 
 @pytest.mark.parametrize(("made", "used"), [(medium, highest), (highest, medium)])

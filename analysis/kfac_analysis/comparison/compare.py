@@ -20,7 +20,6 @@ from kfac_analysis.reporting.report import Report
 from kfac_analysis.reporting.table import Row
 from kfac_family import settings
 from kfac_family.batch import Closure, Closures, as_chunks
-from kfac_family.evaluation import UNRECOGNISED_LOSS
 from kfac_family.subject import Subject
 
 
@@ -149,9 +148,9 @@ def _arranged(
     options.check_size((each for each in model.parameters() if id(each) in shared), len(named))
 
     with visiting(model, closure, shared) as site:
-        reference = options.reference or (GGN if site.known_loss else HESSIAN)
-        if reference != HESSIAN and not site.known_loss:
-            raise InputError(UNRECOGNISED_LOSS)
+        reference = options.reference or (HESSIAN if site.flaw else GGN)
+        if reference != HESSIAN and site.flaw:
+            raise InputError(site.flaw)
         given = {name: ready(optimizer, site, protocol) for name, optimizer in given.items()}
         exact = Sketch(site, options.probes, protocol.seed) if options.matrix_free else DenseReferences(site)
         own = next((damping.total for damping in map(own_damping, given.values()) if damping), None)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import kfac_family as kf
-from kfac_analysis.comparison.site import GGN, HESSIAN, Site
+from kfac_analysis.comparison.site import GGN, HESSIAN, Site, flaw_of
 from kfac_family.curvature.jacobians import AutodiffJacobian, differentiable_gradient, differentiate
 from kfac_family.curvature.plan import WHOLE
 from kfac_family.curvature.probes import Uniform, signs
@@ -86,12 +86,12 @@ class _ExactFactors(kf.Source):
     needs = kf.Need.CURVATURE
 
     def measure(self, evaluation: Evaluation, targets: Targets, tally: Tally, uniform: Uniform) -> None:
-        makers = {HESSIAN: _hessian_at, GGN: _ggn_at} if evaluation.weighted_terms else {HESSIAN: _hessian_at}
+        makers = {HESSIAN: _hessian_at} if flaw_of(evaluation) else {HESSIAN: _hessian_at, GGN: _ggn_at}
         for block, sample in targets.layers:
-            gradients = evaluation.pull_back([evaluation.loss], [torch.ones_like(evaluation.loss)], sample.uses)[0]
+            gradients = evaluation.gradients_at(sample.uses)
             if not gradients:
                 continue
-            drop_padding(block, sample, evaluation.padded, gradients.copy)
+            drop_padding(block, sample, evaluation.terms.padded, gradients.copy)
             tally_inputs(tally, block, sample, {INPUTS: sample.inputs().gram()})
             for use, gradient in gradients.items():
                 outputs = {OUTPUTS: cast(Tensor, use.edge)}  # autograd differentiates by an edge as by a tensor
@@ -106,8 +106,9 @@ def _hessian_at(evaluation: Evaluation, outputs: Vector) -> Product:
 
 
 def _ggn_at(evaluation: Evaluation, outputs: Vector) -> Product:
-    hessians = {str(term): hessian for term, hessian in enumerate(evaluation.hessians)}
-    jacobian = AutodiffJacobian({term: hessian.outputs for term, hessian in hessians.items()}, outputs)
+    hessians = {str(term): hessian for term, hessian in enumerate(evaluation.terms.hessians(exact=True))}
+    ends = {term: hessian.outputs for term, hessian in hessians.items()}
+    jacobian = AutodiffJacobian(ends, outputs, evaluation.loss.device)
     return lambda block: jacobian.transposed_times(
         {term: hessians[term].times(pushed) for term, pushed in jacobian.times(block).items()}
     )

@@ -16,6 +16,7 @@ from kfac_family.subject import Subject
 from kfac_family.tally import Tally
 from kfac_family.vectors import Vector
 from kfac_layers import Layout
+from kfac_layers.block_hessian import NoHessian
 
 HESSIAN, GGN, FISHER, EMPIRICAL = "hessian", "ggn", "fisher", "empirical"
 REFERENCES = (HESSIAN, GGN, FISHER, EMPIRICAL)
@@ -28,7 +29,7 @@ class Site:
     parameters: Vector  # those that the loss depends on
     loss: float
     gradient: Tensor  # flat, in float64
-    known_loss: bool  # whether it has a Gauss-Newton matrix
+    flaw: str  # why the loss has no Gauss-Newton matrix, if it has none
     dtype: torch.dtype  # that the model's curvature is computed in
     undoing: Callable[[], AbstractContextManager[None]]  # a block that leaves no trace in the model
 
@@ -37,10 +38,10 @@ class Site:
         return len(self.gradient)
 
     def operators(self) -> dict[str, kf.CurvatureOperator]:
-        """The exact matrices. For every loss that is recognised the exact Fisher is the Gauss-Newton matrix."""
+        """The exact matrices. The exact Fisher is taken to be the Gauss-Newton matrix."""
         makers = (
             {HESSIAN: kf.hessian, GGN: kf.ggn, EMPIRICAL: kf.empirical_fisher}
-            if self.known_loss
+            if not self.flaw
             else {HESSIAN: kf.hessian}
         )
         return {name: make(self.model, self.chunks) for name, make in makers.items()}
@@ -84,7 +85,7 @@ def visiting(model: nn.Module, closure: Closures, only: Collection[int] | None =
         stack.enter_context(undoing())
         chunks = list(as_chunks(closure))
         with undoing():
-            loss, known = _differentiate(subject, chunks)
+            loss, flaw = _differentiate(subject, chunks)
             gradients = subject.take_gradients()
         for name, parameter in subject.trainable().items():
             if name not in gradients or (only is not None and id(parameter) not in only):
@@ -95,16 +96,25 @@ def visiting(model: nn.Module, closure: Closures, only: Collection[int] | None =
         gradient = vectors.flatten({name: gradients[name].to_dense().double() for name in reached})
         if not gradient.isfinite().all():
             raise InputError("The gradient holds inf or nan, so there is no curvature to compare. Check the data.")
-        yield Site(model, chunks, reached, loss, gradient, known, subject.like().dtype, undoing)
+        yield Site(model, chunks, reached, loss, gradient, flaw, subject.like().dtype, undoing)
 
 
-def _differentiate(subject: Subject, chunks: list[Closure]) -> tuple[float, bool]:
-    known = []
+def flaw_of(evaluation: Evaluation) -> str:
+    """Why the loss has no Gauss-Newton matrix, if it has none."""
+    try:
+        evaluation.terms.hessians(exact=True)
+    except NoHessian as flaw:
+        return str(flaw)
+    return ""
+
+
+def _differentiate(subject: Subject, chunks: list[Closure]) -> tuple[float, str]:
+    flaws = []
 
     def note_terms(evaluation: Evaluation, tally: Tally) -> None:
-        known.append(bool(evaluation.weighted_terms))
+        flaws.append(flaw_of(evaluation))
 
     loss = Batch(subject, chunks, kf.Need.REPLAY).differentiate((), note_terms)
     if loss is None:
         raise InputError("The closure must return the loss.")
-    return float(loss), all(known)
+    return float(loss), next(filter(None, flaws), "")

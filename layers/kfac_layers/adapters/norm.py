@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kfac_layers.adapters.linear import Arrange, examples_first
+from kfac_layers.outputs import precise
 from kfac_layers.recorder import Call, Recorder, adapter
-from kfac_layers.terms import precise
 from kfac_layers.use import Columns
 
 Normalise = Callable[[Tensor], Tensor]

@@ -5,17 +5,15 @@ recurrence on the same parameters. Every other evaluation keeps the kernel.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from kfac_layers.adapters.unrolled import Recurrence, Sequences, State, Weights, elman, gru, lstm
-from kfac_layers.recorder import Call, Recorder, adapter, saving_is_hooked
+from kfac_layers.recorder import Call, Recorder, adapter
 
 TANH, RELU = partial(elman, torch.tanh), partial(elman, torch.relu)
 CELLS: dict[Call, Recurrence] = {
@@ -56,11 +54,6 @@ def stack(recorder: Recorder, call: Call, *args: Any, **options: Any) -> Any:
     if not recorder.wants(*parameters) or not input.numel():
         return fused()
     dropout = dropout if training and layers > 1 else 0.0
-    if dropout and torch.backends.cudnn.is_acceptable(input) and saving_is_hooked():
-        raise RuntimeError(
-            "A checkpointed recurrent module with dropout= cannot be recorded on cuDNN, whose masks cannot be "
-            "repeated. Move it out of the checkpoint, or stack single layers with nn.Dropout between them."
-        )
     starts = list(zip(*_as_tuple(state), strict=True))
     run = partial(_run_layers, STACKS[call], _grouped(parameters, len(starts), biased), starts, layers, dropout)
 
@@ -101,18 +94,12 @@ def _run_layers(
 
 
 def _in_place_of(fused: Callable[[], Any], unroll: Callable[[], State], device: torch.device) -> State:
-    """Unroll, and leave what the kernel would have left.
-
-    Activation checkpointing later repeats the call unrecorded, and expects the kernel's saved tensors; under
-    autocast only the kernel knows the types of its results. In those two cases it runs as well.
-    """
-    hooked = saving_is_hooked()
-    if not hooked and not torch.is_autocast_enabled(device.type):
+    """Unroll. Under autocast only the kernel knows the types of its results, so there it runs as well."""
+    if not torch.is_autocast_enabled(device.type):
         return unroll()
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         types = [result.dtype for result in _as_tuple(fused())]
-    with saved_tensors_hooks(Tensor.detach, lambda saved: saved) if hooked else nullcontext():
-        return tuple(result.to(dtype) for result, dtype in zip(unroll(), types, strict=True))
+    return tuple(result.to(dtype) for result, dtype in zip(unroll(), types, strict=True))
 
 
 def _grouped(parameters: Sequence[Tensor], count: int, biased: bool) -> list[Weights]:

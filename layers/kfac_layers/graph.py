@@ -1,0 +1,142 @@
+"""The autograd graph of a loss, and what its nodes do."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+Node = Any
+Edge = tuple[Node, int]  # a node, and which result of its operation
+Seeds = Mapping[Edge, Tensor]  # stands for the sum over the edges of <seed, the edge's tensor>
+
+# Operations by the names that autograd gives them. They only pick or move entries:
+RESHAPES = frozenset(
+    {"Alias", "AsStrided", "Clone", "Diagonal", "Expand", "Permute", "ReshapeAlias", "Select", "Slice", "Split"}
+    | {"SplitWithSizes", "Squeeze", "T", "ToCopy", "Transpose", "Unbind", "Unfold", "UnsafeSplit", "UnsafeView"}
+    | {"Unsqueeze", "View"}
+)
+
+
+class Graph:
+    """Every node that some roots depend on."""
+
+    def __init__(self, roots: Iterable[Node]) -> None:
+        self.operands: dict[Node, Sequence[Edge]] = {}  # a constant has None for its node
+        self.users: dict[Node, list[Node]] = {root: [] for root in roots if root is not None}
+        pending = list(self.users)
+        while pending:
+            node = pending.pop()
+            operands = self.operands[node] = node.next_functions
+            for child, _ in operands:
+                if child in self.users:
+                    self.users[child].append(node)
+                elif child is not None:
+                    self.users[child] = [node]
+                    pending.append(child)
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self.operands
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.operands)
+
+    @cached_property
+    def leaves(self) -> dict[int, Node]:
+        """The nodes of the leaf tensors, by the tensors' ids."""
+        ends = (node for node, operands in self.operands.items() if not operands)
+        return {id(node.variable): node for node in ends if hasattr(node, "variable")}
+
+    @cached_property
+    def top_down(self) -> list[Node]:
+        """Each node after all its users."""
+        waiting = {node: len(users) for node, users in self.users.items()}
+        order = [node for node, count in waiting.items() if not count]
+        for node in order:
+            for child in self.children(node):
+                waiting[child] -= 1
+                if not waiting[child]:
+                    order.append(child)
+        return order
+
+    def children(self, node: Node) -> list[Node]:
+        return [child for child, _ in self.operands[node] if child is not None]
+
+    def below(self, nodes: Iterable[Node]) -> set[Node]:
+        """What the nodes depend on."""
+        return closure((child for node in nodes for child in self.children(node)), self.children)
+
+    def above(self, nodes: Iterable[Node]) -> set[Node]:
+        """What depends on the nodes."""
+        return closure((user for node in nodes for user in self.users.get(node, ())), self.users.__getitem__)
+
+
+def closure(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """All that can be reached. No recursion: a loss that was added up over time steps is as deep as they are many."""
+    found, pending = set(), list(start)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += neighbours(node)
+    return found
+
+
+def operation(node: Node) -> str:
+    """The name of the node's forward operation."""
+    name = type(node).__name__.partition("Backward")[0]
+    return f"{name}.apply" if isinstance(node, BackwardCFunction) else name
+
+
+def notes_on(node: Node) -> dict[str, Any]:
+    return node.metadata  # type: ignore[no-any-return]
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes as it makes them."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    return get_gradient_edge(tensor)[:2]
+
+
+def shape_of(edge: Edge) -> torch.Size:
+    return torch.Size(edge[0]._input_metadata[edge[1]].shape)
+
+
+def dtype_of(edge: Edge) -> torch.dtype:
+    return edge[0]._input_metadata[edge[1]].dtype  # type: ignore[no-any-return]
+
+
+def add_to(seeds: dict[Edge, Tensor], more: Iterable[tuple[Edge, Tensor | None]]) -> dict[Edge, Tensor]:
+    for edge, seed in more:
+        if seed is not None:
+            seeds[edge] = seeds[edge] + seed if edge in seeds else seed
+    return seeds
+
+
+def pull(
+    seeds: Seeds, targets: Sequence[Edge], held: Collection[Edge] = (), create_graph: bool = False
+) -> Sequence[Tensor | None]:
+    """Backpropagate to the targets, and keep the graph. Nothing passes through the `held` edges."""
+    if not seeds or not targets:
+        return [None] * len(targets)
+    roots, inputs = ([GradientEdge(*edge) for edge in edges] for edges in (seeds, targets))
+    with _blocking({node for node, _ in held}):
+        return torch.autograd.grad(
+            roots, inputs, list(seeds.values()), retain_graph=True, create_graph=create_graph, allow_unused=True
+        )
+
+
+@contextmanager
+def _blocking(nodes: Iterable[Node]) -> Iterator[None]:
+    handles = [node.register_prehook(lambda gradients: (None,) * len(gradients)) for node in nodes]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()

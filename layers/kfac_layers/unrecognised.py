@@ -1,0 +1,126 @@
+"""The curvature of the summands that no adapter recognised."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kfac_layers.block_hessian import IN_TRAINING, ON_REQUEST, NoHessian, TooLarge, block_hessian
+from kfac_layers.boundary import Boundary
+from kfac_layers.functions import hidden_derivative
+from kfac_layers.graph import Edge, Seeds, add_to, operation, pull, shape_of
+from kfac_layers.hessians import Blockwise, Categorical, OutputHessian
+from kfac_layers.outputs import Outputs, precise
+from kfac_layers.summands import Parts, Summand, softmax_of
+from kfac_layers.terms import CLOSED_FORM, Curvature, Vectors
+
+AUTOGRAD, EMPIRICAL = "autograd", "empirical Fisher"
+NO_EXACT_CURVATURE = """\
+The loss's term {names} has no Gauss-Newton matrix to give: {reason}. The optimizers use the empirical Fisher for it, \
+which an exact operator does not. {advice}"""
+ADVICE = "Leave the term out of the closure, or choose other outputs with kfac_family.mark_loss(loss, outputs)."
+FLAT_ADVICE = "To count its Hessian as zero, mark it: loss = kfac_family.mark_loss(loss, outputs)."
+
+
+class Flat(NoHessian):
+    """A term whose Hessian is zero, and so says nothing of how far to step."""
+
+
+class Search:
+    """Finds each summand's Hessian. Where there is none it raises if it must be `exact`, or else takes a stand-in."""
+
+    def __init__(self, boundary: Boundary, like: Tensor, exact: bool) -> None:
+        self.boundary, self.like, self.exact = boundary, like, exact
+
+    def curvatures(self, parts: Parts) -> Iterator[Curvature]:
+        """Summands that read the same outputs go together, since their sum may be convex where one is not."""
+        groups: dict[object, list[Summand]] = {}
+        linear = [each for each in parts.summands if not each.softmaxes and not each.curved]
+        for each in parts.summands:
+            if each not in linear:
+                groups.setdefault(each if each.curved and each.piecewise_linear else each.outputs, []).append(each)
+        known = self.boundary.region(term.edge for term, _ in parts.recognised)[1] if linear else ()
+        for each in linear:  # such as the second half of `z.exp().mean() - (y * z).mean()`
+            if hosts := [group for group in groups.values() if set(each.outputs) <= set(group[0].outputs)]:
+                hosts[0].append(each)
+            elif set(each.outputs) <= set(known):
+                yield Curvature([each.name], "none: it is linear", [], each.seeds, partial(self._empirical, [each]))
+            else:
+                groups[each] = [each]
+        for group in groups.values():
+            yield from self._together(group)
+
+    def _together(self, group: Sequence[Summand]) -> Iterator[Curvature]:
+        seeds = _joined(each.seeds for each in group)
+        softmaxes = dict.fromkeys(edge for each in group for edge in each.softmaxes)
+        hessians: list[OutputHessian] = [_categorical(edge, seeds[edge]) for edge in softmaxes]
+        curved = _joined({edge: each.seeds[edge] for edge in each.curved} for each in group)
+        source = AUTOGRAD if curved else CLOSED_FORM
+        try:
+            hessians += self._differentiated(group, curved, bool(hessians))
+            if not self.exact and not any(hessian.diagonal().any() for hessian in hessians):
+                hessians = []
+                raise Flat("it has no positive curvature on this batch")
+        except NoHessian as flaw:
+            bent = [each for each in group if each.curved or each.softmaxes]
+            if len(bent) > 1 and not isinstance(flaw, Flat):
+                yield from self._together([bent[0], *(each for each in group if each not in bent)])
+                yield from (curvature for each in bent[1:] for curvature in self._together([each]))
+                return
+            source = f"{EMPIRICAL}: {flaw}"
+            hessians += self._stand_in(group, curved if hessians else seeds, flaw)
+        yield Curvature([each.name for each in group], source, hessians, seeds, partial(self._empirical, group))
+
+    def _differentiated(self, group: Sequence[Summand], curved: Seeds, has_softmax: bool) -> list[OutputHessian]:
+        if not curved and has_softmax:
+            return []
+        if all(each.piecewise_linear for each in group):
+            raise Flat("it is piecewise linear" if curved else "it is linear")
+        nodes, outputs = self.boundary.region(curved)
+        if hidden := hidden_derivative(nodes, order=2):
+            raise NoHessian(hidden)
+        bottleneck = self.boundary.bottleneck(curved)
+        budget = ON_REQUEST if self.exact or all(each.marked for each in group) else IN_TRAINING
+        return [block_hessian(curved, [outputs, [bottleneck]] if bottleneck else [outputs], budget, self.like)]
+
+    def _stand_in(self, group: Sequence[Summand], seeds: Seeds, flaw: NoHessian) -> list[OutputHessian]:
+        if not self.exact:
+            # A term that couples all its rows is no sum over them, and is taken for their mean.
+            vectors = self._empirical(group, seeds, as_mean=isinstance(flaw, TooLarge))
+            return [Blockwise(outputs, vector.unsqueeze(-1)) for outputs, vector in vectors]
+        if isinstance(flaw, Flat) and all(each.marked for each in group):
+            return []
+        names, advice = " + ".join(each.name for each in group), FLAT_ADVICE if isinstance(flaw, Flat) else ADVICE
+        raise NoHessian(NO_EXACT_CURVATURE.format(names=names, reason=flaw, advice=advice)) from None
+
+    def _empirical(self, group: Sequence[Summand], seeds: Seeds | None = None, as_mean: bool = False) -> Vectors:
+        edges, vectors = group[0].outputs, []
+        found = pull(seeds or _joined(each.seeds for each in group), edges, held=edges)
+        for edge, gradient in zip(edges, found, strict=True):
+            if gradient is not None:
+                outputs = Outputs.by_example(edge)
+                least = outputs.shape[:-1].numel() if as_mean else 1
+                weight = torch.stack([each.weight / max(each.count, least) for each in group]).amax()
+                scale = torch.where(weight > 0, weight.rsqrt(), 0.0)
+                vectors.append((outputs, scale * outputs.arrange(precise(gradient))))
+        return vectors
+
+
+def _joined(all_seeds: Iterable[Seeds]) -> dict[Edge, Tensor]:
+    return add_to({}, (item for seeds in all_seeds for item in seeds.items()))
+
+
+def _categorical(edge: Edge, seed: Tensor) -> Categorical:
+    """A loss that is linear in log(softmax(z)), or in logsumexp(z), has cross-entropy's Hessian for any width."""
+    softmax = softmax_of(edge[0])
+    logits, saved = softmax.next_functions[0], softmax._saved_dim
+    # Autograd stores a negative axis as an unsigned number.
+    axes = [axis - 2**64 * (axis >= 2**63) for axis in (saved if isinstance(saved, tuple) else (saved,))]
+    outputs = Outputs.along(logits, *(axes or range(len(shape_of(logits)))))
+    if operation(softmax) == "Logsumexp":
+        p, mass = outputs.arrange(precise(softmax._saved_self)).softmax(-1), precise(seed)
+    else:
+        p, mass = outputs.arrange(precise(softmax._saved_result)), -outputs.arrange(precise(seed)).sum(-1)
+        p = p.softmax(-1) if softmax is edge[0] else p
+    return Categorical(outputs, p, mass.reshape(*p.shape[:-1], 1).clamp(min=0))
