@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from kfac_analysis.convergence.tracker import Tracker as Tracker
     from kfac_analysis.errors import InputError as InputError
     from kfac_analysis.experiments.folder import Outcome as Outcome
-    from kfac_analysis.experiments.folder import merge_experiments as merge_experiments
+    from kfac_analysis.experiments.merging import merge_experiments as merge_experiments
     from kfac_analysis.experiments.report import report_experiment as report_experiment
     from kfac_analysis.experiments.runner import run_experiment as run_experiment
     from kfac_analysis.problems import PROBLEMS as PROBLEMS
@@ -38,7 +38,7 @@ _MODULE_OF = {
     "train": "training.run",
     "run_experiment": "experiments.runner",
     "Outcome": "experiments.folder",
-    "merge_experiments": "experiments.folder",
+    "merge_experiments": "experiments.merging",
     "report_experiment": "experiments.report",
     "compare": "comparison.compare",
     "compare_problem": "comparison.problem",

@@ -32,7 +32,8 @@ def merge(
     out: Annotated[Path, Option(help="The folder to gather them in; it may be one of them.")],
 ) -> None:
     """Gather the trials that ran in several folders."""
-    from kfac_analysis.experiments.folder import ExperimentFolder, merge_experiments
+    from kfac_analysis.experiments.folder import ExperimentFolder
+    from kfac_analysis.experiments.merging import merge_experiments
 
     _say(ExperimentFolder.open(merge_experiments(out, *shards)).outcome())
 
@@ -52,7 +53,7 @@ def report(
 
 def _say(outcome: "Outcome") -> None:
     typer.echo(f"{outcome.folder}: {outcome}")
-    if outcome.remaining:
+    if outcome.remaining and not outcome.damage:
         typer.echo(
             "The rest belong to other shards, or need their trials first. "
             "When those have ended, merge any other folders into this one and run the experiment here again."

@@ -33,7 +33,7 @@ def test_a_name_stays_text_in_every_output(tmp_path):
     row = read(tmp_path / "methods.csv")[0]
     assert (row["method"], float(row["angle"])) == (f"'{AWKWARD}", report["methods"].rows[0]["angle"])
     assert {path.stem for path in tmp_path.glob("*.png")} == {"matrices", "spectra", "layers", "stages"}
-    assert json.loads((tmp_path / "report.json").read_text())["kfac_family_format"] == 1
+    assert json.loads((tmp_path / "report.json").read_text())["kfac_family_format"] == 2
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 

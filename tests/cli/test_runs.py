@@ -169,7 +169,7 @@ def test_another_runs_folder_is_refused(problem, settings, difference):
         (".hidden", "", "holds no run"),
         ("settings.json", '{"editor": 1}', "not written by kfac-family"),
         ("settings.json", "{", "not valid JSON"),
-        ("settings.json", '{"kfac_family_format": 2}', "has format 2"),
+        ("settings.json", '{"kfac_family_format": 3}', "has format 3"),
     ],
 )
 def test_a_folder_with_other_content_is_refused(name, text, cause):

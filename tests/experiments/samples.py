@@ -4,12 +4,16 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
+from torch.optim.lr_scheduler import LambdaLR
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 from typer.testing import CliRunner
 
 import kfac_analysis as ka
+import kfac_family as kf
 from cli.samples import small_problem
 from kfac_analysis.cli import app
 
@@ -45,6 +49,45 @@ def stored_runs(folder):
         settings = json.loads(path.with_name("settings.json").read_text())["settings"]
         runs[path.parent.name] = SimpleNamespace(**settings, metrics=metrics, divergence=result["divergence"])
     return runs
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.suffix != ".lock"}
+
+
+def by_hand(build, factor=lambda step: 1.0, l2_in_loss=False):
+    """The training objective and the held-out loss after two epochs with seed 3."""
+    problem = small_problem()
+    x, y = problem.train.inputs.double(), problem.train.targets.double()
+    torch.manual_seed(3)
+    model = problem.model().double()
+    optimizer = build(model)
+    scheduler = LambdaLR(optimizer, factor)
+
+    def penalty():
+        return 0.005 * sum(p.square().sum() for p in model.parameters())
+
+    for epoch in range(2):
+        for rows in np.random.default_rng([3, epoch]).permutation(43)[:40].reshape(5, 8):
+            if l2_in_loss:
+                optimizer.zero_grad()
+                (F.mse_loss(model(x[rows]), y[rows]) + penalty()).backward()
+                optimizer.step()
+            elif isinstance(optimizer, kf.SecondOrder):
+                optimizer.step(lambda rows=rows: F.mse_loss(model(x[rows]), y[rows]))
+            else:
+                optimizer.zero_grad()
+                F.mse_loss(model(x[rows]), y[rows]).backward()
+                optimizer.step()
+            scheduler.step()
+    model.eval()
+    objective = F.mse_loss(model(x), y) + penalty()
+    held_out = F.mse_loss(model(problem.held_out.inputs.double()), problem.held_out.targets.double())
+    return pytest.approx([objective.item(), held_out.item()], rel=1e-10)
+
+
+def adamw(model, seed, **settings):
+    return torch.optim.AdamW(model.parameters(), **settings)
 
 
 def before_each_loss():

@@ -26,6 +26,17 @@ EXPERIMENT = {
         },
     },
 }
+# Stored in version-1-decay, by the release that wrote format 1.
+DECAY = {
+    "steps": 4,
+    "seeds": [7],
+    "problems": {"small": {"problem": PROBLEM, "target": 0.5}},
+    "methods": {
+        "AdamW": {"method": "torch.optim:AdamW"},
+        "Adam": {"method": "torch.optim:Adam"},
+        "light": {"method": "adam", "weight_decay": 0.0},
+    },
+}
 
 if __name__ == "__main__":
     for lock in run(EXPERIMENT, FOLDERS / f"version-{FORMAT_VERSION}").folder.rglob("*.lock"):

@@ -2,6 +2,7 @@
 
 import csv
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -30,10 +31,11 @@ def report_of_curves(**problem):
     for pairing in folder.plan.pairings:
         for settings, losses in zip(pairing.runs({}), CURVES[pairing.method], strict=True):
             rows = [
-                {"step": 10 * i, "epoch": i, "seconds": 5.0 * i, "train_loss": loss, "held_out_loss": loss + 1}
+                {"step": 10 * i, "epoch": i, "seconds": 5.0 * i, "cpu_seconds": i}
+                | {"train_loss": loss, "held_out_loss": loss + 1}
                 for i, loss in enumerate(losses)
             ]
-            stored = RunFolder(folder.path_of(settings), settings, "data", lean=True)
+            stored = RunFolder(folder.path_of(settings), replace(settings, batch_size=8, l2=0.0), "data", lean=True)
             with stored.claimed():
                 stored.save_result(rows, None if len(losses) == 3 else "it blew up")
     return ka.report_experiment("out")
@@ -65,6 +67,22 @@ def test_the_figure_shows_the_median_in_its_band_and_the_published_points():
     assert [[0, 9], [1, 5], [2, 2]] in drawn
     assert [[1, 4.5]] in drawn
     assert set(map(tuple, panel.collections[0].get_paths()[0].vertices)) == {(0, 9), (1, 3), (1, 7), (2, 1), (2, 3)}
+
+
+@pytest.mark.parametrize("name", ["loss-steps", "loss-seconds", "sensitivity-lr"])
+def test_crosses_stand_above_the_panel_within_its_width_and_below_its_title(name):
+    wild = {"method": "sgd", "lr": 1e30, "search": {}}
+    methods = {"adam": {"steps": 40, "search": {"lr": {"choices": [0.01, 1e30]}}}, "sgd": {"steps": 2}, "wild": wild}
+    run(TUNED | {"methods": methods, "seeds": 1})
+    figure = ka.report_experiment("out").figure(name)
+    figure.draw_without_rendering()
+    for panel in figure.axes:
+        crosses = [line for line in panel.lines if line.get_marker() == "x"]
+        places = [place for line in crosses for place in line.get_transform().transform(line.get_xydata())]
+        assert places
+        for x, y in places:
+            assert panel.bbox.x0 - 1 <= x <= panel.bbox.x1 + 1
+            assert panel.bbox.y1 + 5 < y < panel.title.get_window_extent().y0
 
 
 def test_an_experiment_that_only_tunes_shows_its_best_trials():

@@ -12,7 +12,7 @@ import torch
 import kfac_analysis as ka
 from cli import samples as problems
 from experiments import samples, stored
-from experiments.samples import TUNED, command, one_run, run, stored_runs
+from experiments.samples import TUNED, command, files, one_run, run, stored_runs
 from kfac_analysis.experiments.folder import ExperimentFolder
 from kfac_analysis.experiments.search import points
 from kfac_analysis.training import run as runs
@@ -21,10 +21,6 @@ from kfac_analysis.training import run as runs
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     return stored_runs(run(TUNED, tmp_path_factory.mktemp("whole")).folder)
-
-
-def files(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.suffix != ".lock"}
 
 
 @pytest.mark.parametrize("method", ["adam", "kfac"])
@@ -160,7 +156,7 @@ def test_an_optimizer_whose_memory_cannot_be_measured_still_runs(capsys):
     assert "memory could not be measured (NotImplementedError('being watched'))" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("folder", sorted(stored.FOLDERS.iterdir()), ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", sorted(stored.FOLDERS.glob("version-?")), ids=lambda folder: folder.name)
 def test_a_stored_experiment_opens_and_has_nothing_left_to_run(folder):
     shutil.copytree(folder, "out")
     report, ended = ka.report_experiment("out"), stored_runs(folder)

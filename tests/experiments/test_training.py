@@ -5,42 +5,16 @@ import time
 from dataclasses import replace
 from itertools import count
 
-import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.optim.lr_scheduler import LambdaLR
 
 import kfac_analysis as ka
 import kfac_family as kf
 from cli.samples import small_problem
 from experiments import samples
-from experiments.samples import one_run, run, stored_runs
+from experiments.samples import by_hand, one_run, run, stored_runs
 from kfac_analysis.training.memory import peak_bytes, training_memory
 from kfac_analysis.training.settings import Settings
-
-
-def by_hand(build, factor=lambda step: 1.0):
-    """The training objective and the held-out loss after two epochs with seed 3."""
-    problem = small_problem()
-    x, y = problem.train.inputs.double(), problem.train.targets.double()
-    torch.manual_seed(3)
-    model = problem.model().double()
-    optimizer = build(model)
-    scheduler = LambdaLR(optimizer, factor)
-    for epoch in range(2):
-        for rows in np.random.default_rng([3, epoch]).permutation(43)[:40].reshape(5, 8):
-            if isinstance(optimizer, kf.SecondOrder):
-                optimizer.step(lambda rows=rows: F.mse_loss(model(x[rows]), y[rows]))
-            else:
-                optimizer.zero_grad()
-                F.mse_loss(model(x[rows]), y[rows]).backward()
-                optimizer.step()
-            scheduler.step()
-    model.eval()
-    objective = F.mse_loss(model(x), y) + 0.005 * sum(p.square().sum() for p in model.parameters())
-    held_out = F.mse_loss(model(problem.held_out.inputs.double()), problem.held_out.targets.double())
-    return pytest.approx([objective.item(), held_out.item()], rel=1e-10)
 
 
 def final_losses(method, **keys):
@@ -53,7 +27,7 @@ def final_losses(method, **keys):
     ("method", "keys", "optimizer", "keywords"),
     [
         ("torch.optim:SGD", {"momentum": 0.5, "options": {"Nesterov": True}}, "SGD", {"momentum": 0.5, "nesterov": 1}),
-        ("torch.optim.AdamW", {"damping": 0.1}, "Adam", {"eps": 0.1}),  # its own decay is off
+        ("torch.optim.AdamW", {"damping": 0.1, "options": {"weight_decay": 0}}, "Adam", {"eps": 0.1}),
         ("experiments.samples:Secretive", {}, "SGD", {"momentum": 0.9}),  # it has no weight_decay
     ],
 )

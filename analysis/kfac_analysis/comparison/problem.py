@@ -59,7 +59,7 @@ def compare_problem(
         raise InputError(f"examples is {examples:,}, but there are {len(loaded.train):,} training examples.")
     loaded = replace(loaded, train=loaded.train if after else loaded.train[:examples], held_out=loaded.held_out[:1])
     base = Settings(
-        method=trained_with, weight_decay=loaded.weight_decay, dtype=dtype, seed=seed, batch_size=None if after else 1
+        method=trained_with, l2=loaded.weight_decay, dtype=dtype, seed=seed, batch_size=None if after else 1
     )
     with torch.random.fork_rng(range(torch.cuda.device_count()) if set(names) != {"cpu"} else []):
         first, *others = trainers = [Trainer(loaded, replace(base, device=name)) for name in names]

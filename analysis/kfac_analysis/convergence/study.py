@@ -20,6 +20,7 @@ from kfac_analysis.problems import Problem
 from kfac_analysis.reporting.estimate import estimate
 from kfac_analysis.reporting.report import Report
 from kfac_analysis.reporting.table import Row, Table
+from kfac_analysis.training.methods import Method as TrainingMethod
 from kfac_analysis.training.settings import Settings
 from kfac_analysis.training.trainer import DivergenceError, Trainer, own_random_numbers
 from kfac_family import settings
@@ -70,7 +71,7 @@ def study(
     base = Settings(steps=steps, device=device, dtype=dtype)
     for label, problem in problems.items():
         for name, method in named.items():
-            runs = _Runs(problem, optima[label], method, replace(base, weight_decay=problem.weight_decay or None))
+            runs = _Runs(problem, optima[label], method, replace(base, l2=problem.weight_decay))
             lr = min(grids[name], key=lambda lr: _shortfall(runs.gaps(seeds, lr))) if name in grids else None
             gaps = [runs.gaps(seed, lr) for seed in range(seeds)]
             key = {"problem": label, "method": name}
@@ -104,13 +105,10 @@ class _Runs:
         """f - f* over its first value, after each step. It ends in inf if the run diverged."""
         with own_random_numbers(self.settings), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "A step was skipped")
-            chosen = replace(
-                self.settings, seed=seed, lr=lr, method=self.method if isinstance(self.method, str) else "sgd"
-            )
-            trainer = Trainer(self.problem, chosen)
-            if callable(self.method):
-                trainer.optimizer = self.method(trainer.model, **chosen.method_keywords())
-            return list(self._descend(trainer))
+            name = self.method if isinstance(self.method, str) else "The method"
+            builder = self.method if callable(self.method) else None
+            chosen = replace(self.settings, seed=seed, lr=lr, method=name)
+            return list(self._descend(Trainer(self.problem, chosen, TrainingMethod(chosen, builder))))
 
     def _descend(self, trainer: Trainer) -> Iterator[float]:
         first, precision = _objective(trainer), torch.finfo(getattr(torch, self.settings.dtype)).eps
@@ -134,7 +132,7 @@ class _Runs:
 @torch.no_grad()
 def _objective(trainer: Trainer) -> float:
     trainer.model.eval()
-    objective = trainer.mean_loss(trainer.train, EXAMPLES_AT_ONCE) + trainer.penalty()
+    objective = trainer.mean_loss(trainer.train, EXAMPLES_AT_ONCE) + trainer.penalty.value()
     trainer.model.train()
     return objective
 

@@ -1,14 +1,17 @@
 """An experiment's figures."""
 
 import math
+from itertools import product
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from kfac_analysis.experiments.findings import Finding, by_problem
+from kfac_analysis.experiments.contests import Contest, title_of
+from kfac_analysis.experiments.findings import Finding
 from kfac_analysis.reporting.estimate import Estimate
 from kfac_analysis.reporting.style import GREY, draw, legend_below, logarithmic, looks, panels
 from kfac_analysis.reporting.table import Row, Table
@@ -29,6 +32,8 @@ _LABELS = {
 _CROPPED_START = 0.08
 # So would a linear axis, where one method gets this many times as far as another.
 _UNEVEN = 8
+# The strip of diverged runs: its distance from the panel and the height of a row, in heights of the panel.
+_STRIP_GAP, _STRIP_ROW = 0.04, 0.06
 
 
 def _grid(count: int, row_height: float) -> tuple[Figure, list[Axes]]:
@@ -44,35 +49,41 @@ def _looks(findings: list[Finding]) -> dict[str, dict[str, Any]]:
     return looks(finding.pairing.method for finding in findings)
 
 
-def _mark_divergences(panel: Axes, positions: list[float], colour: str, rank: int) -> None:
-    """Crosses along the top, at a height for each method so that none hides another."""
-    if positions:
-        heights = [1 - 0.018 * rank] * len(positions)
-        panel.plot(positions, heights, "x", color=colour, transform=panel.get_xaxis_transform(), clip_on=False)
-        draw(panel, [], [], "diverged", color=GREY, marker="x", linestyle="")
+def _mark_divergences(panel: Axes, rows: list[tuple[str, list[float]]]) -> None:
+    """Crosses in a strip above the finished panel, where no height means a loss. A row has a colour and positions."""
+    if not (rows := [row for row in rows if row[1]]):
+        return
+    bottom, height = 1 + _STRIP_GAP, _STRIP_ROW * len(rows)
+    left, right = panel.get_xlim()
+    panel.add_artist(Rectangle((0, bottom), 1, height, transform=panel.transAxes, color="#EEEEEE", clip_on=False))
+    panel.text(-0.02, bottom + height / 2, "diverged", transform=panel.transAxes, ha="right", va="center", size=7)
+    for rank, (colour, positions) in enumerate(reversed(rows)):
+        x = np.clip(positions, left, right)  # A logarithmic axis has no place for the start.
+        y = [bottom + _STRIP_ROW * (rank + 0.5)] * len(x)
+        panel.plot(x, y, "x", color=colour, transform=panel.get_xaxis_transform(), clip_on=False, scalex=False)
+    panel.set_title(panel.get_title(), y=bottom + height)
 
 
-def losses(findings: list[Finding], along: str) -> Figure:
-    """A row for each problem: the median over seeds, in a band from the least to the greatest."""
-    problems = by_problem([finding for finding in findings if finding.runs])
+def losses(findings: list[Finding], contests: list[Contest], along: str) -> Figure:
+    """A row for each contest: the median over seeds, in a band from the least to the greatest."""
     style = _looks(findings)
-    figure, axes = _grid(2 * len(problems), 2.1)
-    cells = ((*problem, column) for problem in problems.items() for column in LOSSES)
-    for panel, (problem, rivals, column) in zip(axes, cells, strict=True):
+    figure, axes = _grid(2 * len(contests), 2.1)
+    for panel, (contest, column) in zip(axes, product(contests, LOSSES), strict=True):
         shown: list[float] = []
-        for rank, finding in enumerate(rivals):
+        lost = []
+        for finding in contest.rivals:
             look = style[finding.pairing.method]
             shown += _draw_runs(panel, finding, along, column, look)
-            lost = [run.metrics[-1][along] for run in finding.runs if run.divergence]
-            _mark_divergences(panel, lost, look["color"], rank)
+            lost.append((look["color"], [run.metrics[-1][along] for run in finding.runs if run.divergence]))
             if (along, column) == ("epoch", "train_loss"):
                 shown += _draw_published(panel, finding, look["color"])
-        panel.set(title=problem, xlabel=_LABELS[along], ylabel=_LABELS[column])
-        ends = [run.metrics[-1][along] for finding in rivals for run in finding.finished]
-        if ends and max(ends) > _UNEVEN * min(ends):
+        panel.set(title=contest.title, xlabel=_LABELS[along], ylabel=_LABELS[column])
+        ends = [run.metrics[-1][along] for finding in contest.rivals for run in finding.finished]
+        if ends and max(ends) > _UNEVEN * min(ends) > 0:
             logarithmic(panel, "x")
             panel.set_xlim(_CROPPED_START / 4 * min(ends), 1.2 * max(ends))
         _frame(panel, shown)
+        _mark_divergences(panel, lost)
     legend_below(figure, axes, first=style)
     return figure
 
@@ -81,6 +92,7 @@ def _draw_runs(panel: Axes, finding: Finding, along: str, column: str, style: di
     """Draw one method, and return the values that must be in view."""
     for run in (run for run in finding.runs if run.divergence):
         panel.plot(run.column(along), run.column(column), color=style["color"], linestyle=":", linewidth=0.8)
+        draw(panel, [], [], "before it diverged", color=GREY, linestyle=":", linewidth=0.8)
     if not finding.finished:
         draw(panel, [], [], finding.pairing.method, **style)
         return []
@@ -101,35 +113,37 @@ def _draw_published(panel: Axes, finding: Finding, colour: str) -> list[float]:
     return [loss for _, loss in points]
 
 
-def _frame(panel: Axes, values: list[float], headroom: float = 0.06) -> None:
+def _frame(panel: Axes, values: list[float]) -> None:
     """Fit the vertical axis to these values; the margins are shares of their range."""
     finite = list(filter(math.isfinite, values))
     low, high = min(finite, default=0.0), max(finite, default=0.0)
     if 0 < low < high:
         logarithmic(panel, "y")
-        panel.set_ylim(low / (high / low) ** 0.06, high * (high / low) ** headroom)
+        panel.set_ylim(low / (high / low) ** 0.06, high * (high / low) ** 0.06)
         if high < 10 * low:  # Powers of ten alone would leave the axis almost bare.
             evenly, roundly = MaxNLocator(7, steps=[1, 2, 5, 10]), LogLocator(subs=(1, 1.5, 2, 3, 4, 6, 8))
             panel.yaxis.set_major_locator(evenly if high < 2.5 * low else roundly)
             panel.yaxis.set_minor_locator(NullLocator())
     elif low < high:
-        panel.set_ylim(low - 0.06 * (high - low), high + headroom * (high - low))
+        panel.set_ylim(low - 0.06 * (high - low), high + 0.06 * (high - low))
 
 
 def bars(findings: list[Finding], table: Table, column: str) -> Figure:
-    """One of a table's columns: a panel for each problem, and a bar for each method."""
-    problems, style = dict.fromkeys(table.column("problem")), _looks(findings)
+    """One of a table's columns: a panel for each problem and objective, and a bar for each method."""
+    groups = dict.fromkeys((row["problem"], row.get("objective")) for row in table.rows)
+    style = _looks(findings)
     methods = [method for method in style if method in table.column("method")]
-    figure, axes = _grid(len(problems), 0.55 + 0.18 * len(methods))
-    for number, (panel, problem) in enumerate(zip(axes, problems, strict=True)):
-        rows = table.where(problem=problem).rows
+    figure, axes = _grid(len(groups), 0.55 + 0.18 * len(methods))
+    for number, (panel, (problem, objective)) in enumerate(zip(axes, groups, strict=True)):
+        rows = table.where(problem=problem, objective=objective).rows
         for row in rows:
             _draw_bar(panel, methods.index(row["method"]), row, column, style[row["method"]]["color"])
         panel.set_yticks(range(len(methods)), methods)
         panel.tick_params(labelleft=number % 2 == 0)
+        panel.locator_params(axis="x", nbins=5)
         panel.margins(x=0.3 if "target" in rows[0] else 0.12)  # for the numbers
         label = _LABELS[column] + (f" to loss {rows[0]['target']:.4g}" if "target" in rows[0] else "")
-        panel.set(title=problem, xlabel=label, ylim=(len(methods) - 0.5, -0.5), xlim=(0, None))
+        panel.set(title=title_of(problem, objective), xlabel=label, ylim=(len(methods) - 0.5, -0.5), xlim=(0, None))
     return figure
 
 
@@ -145,25 +159,29 @@ def _draw_bar(panel: Axes, place: int, row: Row, column: str, colour: str) -> No
     panel.text(end, place, f" {float(f'{value:.3g}'):g}{remark}", va="center", size=7)
 
 
-def sensitivity(findings: list[Finding], setting: str, column: str) -> Figure:
+def sensitivity(findings: list[Finding], contests: list[Contest], setting: str, column: str) -> Figure:
     """Each trial's last loss against one of its settings. Points are joined where no other setting varies."""
-    problems, style = by_problem([finding for finding in findings if finding.tried(setting)]), _looks(findings)
-    figure, axes = _grid(len(problems), 2.3)
-    for panel, (problem, rivals) in zip(axes, problems.items(), strict=True):
+    contests = [contest for contest in contests if any(finding.tried(setting) for finding in contest.rivals)]
+    style = _looks(findings)
+    figure, axes = _grid(len(contests), 2.3)
+    for panel, contest in zip(axes, contests, strict=True):
         shown: list[float] = []
-        for rank, finding in enumerate(rivals):
+        lost = []
+        for finding in (finding for finding in contest.rivals if finding.tried(setting)):
             look, tried = style[finding.pairing.method], finding.tried(setting)
             x = [value for value, run in tried if not run.divergence]
             y = [run.metrics[-1][column] for _, run in tried if not run.divergence]
             draw(panel, x, y, finding.pairing.method, **look, linestyle="-" if len(finding.trials[0][0]) == 1 else "")
-            _mark_divergences(panel, [value for value, run in tried if run.divergence], look["color"], rank)
+            lost.append((look["color"], [value for value, run in tried if run.divergence]))
+            panel.update_datalim([(value, 1) for value, _ in tried], updatey=False)
             for value, run in tried:
-                if finding.best and run is finding.best[1]:
+                if finding.best and run is finding.best[1] and finding.won(finding.best[0]):
                     ring = {"color": GREY, "marker": "o", "markersize": 8, "fillstyle": "none", "markeredgewidth": 0.6}
                     draw(panel, [value], [run.metrics[-1][column]], "best trial", linestyle="", **ring)
             shown += y
-        panel.set(title=problem, xlabel=_LABELS[setting], ylabel=_LABELS[column])
+        panel.set(title=contest.title, xlabel=_LABELS[setting], ylabel=_LABELS[column])
         logarithmic(panel, "x")
-        _frame(panel, shown, headroom=0.06 + 0.02 * len(rivals))
+        _frame(panel, shown)
+        _mark_divergences(panel, lost)
     legend_below(figure, axes, first=style)
     return figure

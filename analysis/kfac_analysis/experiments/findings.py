@@ -10,6 +10,8 @@ import numpy as np
 from kfac_analysis.experiments.folder import ExperimentFolder, Trial, best_of
 from kfac_analysis.experiments.plan import Pairing
 from kfac_analysis.reporting.estimate import Array, Estimate
+from kfac_analysis.training.description import Description, read_description
+from kfac_analysis.training.folder import SETTINGS
 from kfac_analysis.training.result import Result, Row
 
 
@@ -18,6 +20,7 @@ class Finding:
     pairing: Pairing
     trials: list[Trial]
     best: Trial | None  # of the trials so far
+    point: dict[str, Any] | None  # at which the seeds ran
     runs: list[Result]
     memory: dict[str, Any] | None
 
@@ -28,13 +31,24 @@ class Finding:
             pairing,
             trials,
             best_of(trials, folder.plan.select),
+            folder.best_point(pairing),
             [result for result in map(folder.result, runs) if result],
             next(filter(None, map(folder.memory, runs)), None),
         )
 
+    def of_runs(self) -> Description | None:
+        return described(self.runs[0]) if self.runs else None
+
+    def of_trials(self) -> Description | None:
+        return described(self.trials[0][1]) if self.trials else None
+
     @property
     def finished(self) -> list[Result]:
         return [run for run in self.runs if not run.divergence]
+
+    def won(self, point: dict[str, Any]) -> bool:
+        """So far. If the winning trial is damaged, none of the others has."""
+        return point == (self.point or (self.best and self.best[0]))
 
     def final(self, column: str) -> Estimate | None:
         return spread([run.metrics[-1][column] for run in self.finished])
@@ -56,6 +70,10 @@ class Finding:
         return [math.inf if run.divergence else _on_reaching(run.metrics, target, column) for run in self.runs]
 
 
+def described(run: Result) -> Description:
+    return read_description(run.folder / SETTINGS)
+
+
 def spread(values: list[float]) -> Estimate | None:
     """The median, the least and the greatest."""
     return Estimate(float(np.median(values)), float(min(values)), float(max(values))) if values else None
@@ -69,17 +87,3 @@ def _on_reaching(rows: list[Row], target: float, column: str) -> float:
             share = (before["train_loss"] - target) / (before["train_loss"] - after["train_loss"])
             return before[column] + share * (after[column] - before[column])
     return math.inf
-
-
-def by_problem(findings: list[Finding]) -> dict[str, list[Finding]]:
-    problems = dict.fromkeys(finding.pairing.problem for finding in findings)
-    return {problem: [finding for finding in findings if finding.pairing.problem == problem] for problem in problems}
-
-
-def target_of(rivals: list[Finding]) -> float | None:
-    """The file's target, or else the middle method's final loss in its worst seed, so that half of them reach it."""
-    if isinstance(target := rivals[0].pairing.target, int | float):
-        return target
-    chosen = (finding for finding in rivals if target in (None, finding.pairing.method))
-    losses = sorted(loss.value if target else loss.high for finding in chosen if (loss := finding.final("train_loss")))
-    return losses[len(losses) // 2] if losses else None

@@ -1,7 +1,6 @@
 """An experiment's folder: its plan, and a run folder for each trial, named after its settings."""
 
 import math
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,14 +12,15 @@ from filelock import FileLock
 
 from kfac_analysis.atomic import PARTIAL_SUFFIX
 from kfac_analysis.checks import refuse_a_file
-from kfac_analysis.errors import InputError
+from kfac_analysis.errors import DamageError, InputError
 from kfac_analysis.experiments.plan import Pairing, Plan
+from kfac_analysis.experiments.trials import MEMORY, TRIALS, damage_in, read_memory, read_trial
 from kfac_analysis.stored import read_json, write_json
-from kfac_analysis.training.folder import LOCK, RESULT, RunFolder, folder_name
+from kfac_analysis.training.folder import LOCK, folder_name
 from kfac_analysis.training.result import Result
 from kfac_analysis.training.settings import Settings
 
-PLAN, TRIALS, MEMORY = "experiment.json", "trials", "memory.json"
+PLAN = "experiment.json"
 _TUNING_LOCK = ".tuning-{}.lock"
 
 Trial = tuple[dict[str, Any], Result]  # the searched values, and how they fared
@@ -35,10 +35,13 @@ class Outcome:
     remaining: int
     diverged: int
     raised: int  # of those that count as diverged, how many ended in an exception
+    damage: tuple[str, ...] = ()  # a message for each file that cannot be used
 
     def __str__(self) -> str:
         errors = f", {self.raised} of them by an error" if self.raised else ""
-        return f"{self.total - self.remaining} of {self.total} runs have ended; {self.diverged} diverged{errors}."
+        counts = f"{self.total - self.remaining} of {self.total} runs have ended; {self.diverged} diverged{errors}."
+        advice = ["Run the experiment again to replace what is damaged."] if self.damage else []
+        return " ".join([counts, *self.damage, *advice])
 
 
 class ExperimentFolder:
@@ -56,7 +59,7 @@ class ExperimentFolder:
         stored = read_json(path / PLAN, advice)
         try:
             return cls(path, Plan.from_json(stored))
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, InputError) as error:
             raise InputError(f"{path / PLAN} is damaged ({error!r}). {advice}") from error
 
     def refuse_if_foreign(self) -> None:
@@ -95,7 +98,10 @@ class ExperimentFolder:
         return self.path / TRIALS / folder_name(settings)
 
     def result(self, settings: Settings) -> Result | None:
-        return RunFolder(self.path_of(settings), settings).load_result()
+        """None if the run has not ended, or is damaged."""
+        with suppress(DamageError):
+            return read_trial(self.path_of(settings))
+        return None
 
     def ended_trials(self, pairing: Pairing) -> list[Trial]:
         tried = zip(pairing.points, map(self.result, pairing.trials()), strict=True)
@@ -107,25 +113,36 @@ class ExperimentFolder:
             return {}
         trials = self.ended_trials(pairing)
         best = best_of(trials, self.plan.select)
-        return best[0] if best and len(trials) == len(pairing.points) else None
+        if len(trials) == len(pairing.points):
+            return best[0] if best else None
+        ended = [point for point, _ in trials]
+        lost = [each for each in zip(pairing.points, pairing.trials(), strict=True) if each[0] not in ended]
+        if not all(damage_in(self.path_of(trial)) for _, trial in lost):
+            return None
+        # The seeds show which trial won. If a search was made longer and has two winners, the later one beat the other.
+        possible = [point for point in pairing.points if point not in ended or (best and point == best[0])]
+        return next((point for point in reversed(possible) if any(map(self.result, pairing.runs(point)))), None)
 
     def runs(self, pairing: Pairing) -> list[Settings]:
         """The runs over seeds, once it is known what they are."""
         return [] if (point := self.best_point(pairing)) is None else pairing.runs(point)
 
     def outcome(self) -> Outcome:
-        total, ended = 0, []
+        total, ended, paths = 0, [], list[Path]()
         for pairing in self.plan.pairings:
             trials, runs = [self.result(trial) for trial in pairing.trials()], self.runs(pairing)
             hopeless = all(trials) and not runs
             total += len(trials) + (0 if hopeless else len(pairing.seeds))
             ended += [result for result in (*trials, *map(self.result, runs)) if result]
+            paths += map(self.path_of, pairing.trials() + runs)
+        damage = tuple(str(error) for path in dict.fromkeys(paths) for error in damage_in(path))
         diverged, raised = sum(bool(run.divergence) for run in ended), sum(run.raised for run in ended)
-        return Outcome(self.path, total, total - len(ended), diverged, raised)
+        return Outcome(self.path, total, total - len(ended), diverged, raised, damage)
 
     def memory(self, settings: Settings) -> dict[str, Any] | None:
-        path = self.path_of(settings) / MEMORY
-        return read_json(path, "Delete it to have it measured again.") if path.exists() else None
+        with suppress(DamageError):
+            return read_memory(self.path_of(settings))
+        return None
 
     def save_memory(self, settings: Settings, memory: dict[str, int]) -> None:
         with FileLock(self.path / LOCK):
@@ -141,28 +158,3 @@ def best_of(trials: list[Trial], loss: str) -> Trial | None:
     """The first trial that ended with the least of this loss."""
     sound = [(point, run) for point, run in trials if not run.divergence and math.isfinite(run.metrics[-1][loss])]
     return min(sound, key=lambda trial: trial[1].metrics[-1][loss], default=None)
-
-
-def merge_experiments(out: str | Path, *shards: str | Path) -> Path:
-    """Copy the finished trials of one experiment's shards into `out`, which may be one of them.
-
-    The shards are left as they are, and so is any trial that `out` has finished.
-    """
-    out = Path(out).expanduser()
-    folders = [ExperimentFolder.open(path) for path in (*shards, *([out] if (out / PLAN).exists() else []))]
-    if not shards:
-        raise InputError("Name at least one folder to merge.")
-    for folder in folders:
-        if folder.plan != folders[0].plan:
-            raise InputError(
-                f"{folder.path} and {folders[0].path} hold different experiments. "
-                "Run every shard from the same file, with the same --device."
-            )
-    ExperimentFolder(out, folders[0].plan).create()
-    for folder in folders:
-        for result in folder.path.glob(f"{TRIALS}/*/{RESULT}"):
-            if not (copy := out / result.relative_to(folder.path)).exists():
-                # The result comes last and whole, since it says that the trial has ended.
-                shutil.copytree(result.parent, copy.parent, ignore=shutil.ignore_patterns(RESULT), dirs_exist_ok=True)
-                write_json(copy, read_json(result, "Delete it to have the trial run again."))
-    return out

@@ -20,6 +20,18 @@ def keyword_entries(entries: dict[str, Node], builder: Callable[..., Any]) -> di
     return spelt
 
 
+def with_weight_decay_lifted(entries: dict[str, Node]) -> dict[str, Node]:
+    """Among the options it is the method's own too, and so the same setting."""
+    options = entries["options"].items() if "options" in entries else {}
+    lifted = dict(entries)
+    for key in [key for key in options if canonical(key) == "weight-decay"]:
+        if "weight_decay" in lifted:
+            raise options[key].error("weight_decay is given twice.")
+        lifted["weight_decay"] = options.pop(key)
+        lifted["options"] = replace(entries["options"], value={name: node.value for name, node in options.items()})
+    return lifted
+
+
 def checked_value(node: Node) -> Any:
     """The value, once the name and the keywords of each part in it are known to exist."""
     if isinstance(node.value, list):

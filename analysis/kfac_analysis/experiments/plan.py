@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from kfac_analysis.experiments.search import with_values
+from kfac_analysis.stored import VERSION_KEY
 from kfac_analysis.training.settings import Settings
 
 
@@ -38,8 +39,10 @@ class Plan:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
-        pairings = [
-            Pairing(**entry | {name: Settings(**entry[name]) for name in ("settings", "tuning") if entry[name]})
-            for entry in stored["pairings"]
-        ]
+        pairings = []
+        for entry in stored["pairings"]:
+            given = (name for name in ("settings", "tuning") if entry[name])
+            pairings.append(
+                Pairing(**entry | {name: Settings.from_json(entry[name], stored[VERSION_KEY]) for name in given})
+            )
         return cls(pairings, stored["select"], stored["threads"])

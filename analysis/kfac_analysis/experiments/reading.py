@@ -7,14 +7,14 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from kfac_analysis.experiments.document import Node
-from kfac_analysis.experiments.options import checked_value, keyword_entries
+from kfac_analysis.experiments.options import checked_value, keyword_entries, with_weight_decay_lifted
 from kfac_analysis.experiments.plan import Pairing, Plan
 from kfac_analysis.experiments.search import default_space, points, read_space
 from kfac_analysis.problems import PROBLEMS
 from kfac_analysis.training.methods import builder_of
 from kfac_analysis.training.naming import imported, is_import_path, normalised
 from kfac_analysis.training.result import LOSSES
-from kfac_analysis.training.settings import BUDGETS, DTYPES, SCHEDULES, Settings
+from kfac_analysis.training.settings import BUDGETS, DTYPES, OBJECTIVE, SCHEDULES, Settings
 from kfac_layers.registry import canonical
 
 MAX_REPEATS = 1000  # of trials, and of seeds
@@ -45,10 +45,10 @@ class Places:
 
 def read_plan(document: Node, device: str | None = None) -> tuple[Plan, list[Places]]:
     """The plan, and the places of each of its pairings. `device` replaces the file's."""
-    top = document.entries([*_SHARED, "problems", "methods", "tuning", "threads"])
+    top = _for_every_method(document.entries([*_SHARED, "problems", "methods", "tuning", "threads"]))
     methods = _labelled(document, top, "method", [], builder_of)
     problems = _labelled(document, top, "problem", ["target", "methods"], _problem_builder)
-    tuning = top["tuning"].entries([*_SETTINGS, "trials", "select"]) if "tuning" in top else {}
+    tuning = _for_every_method(top["tuning"].entries([*_SETTINGS, "trials", "select"])) if "tuning" in top else {}
     if "tuning" in top and "trials" not in tuning:
         raise top["tuning"].error("Say how many trials each method gets, as in trials = 8.")
     chosen = {"device": Node(device, source="--device")} if device else {}
@@ -58,21 +58,39 @@ def read_plan(document: Node, device: str | None = None) -> tuple[Plan, list[Pla
         raise too_many
 
     pairings, places, total = [], [], 0
-    for problem, (_, of_problem) in problems.items():
+    for problem, (_, given) in problems.items():
+        of_problem, rivals = _for_every_method(given), []
         closest = of_problem["methods"].entries(methods, "method") if "methods" in of_problem else {}
         target = _read_target(of_problem["target"], methods) if "target" in of_problem else None
         for method, (place, of_method) in methods.items():
             of_both = closest[method].entries([*_SHARED, "published"]) if method in closest else {}
-            layers = [top, of_problem, of_method, of_both, chosen]
-            pairings.append(pairing := replace(_pairing(problem, method, place, layers, tuning), target=target))
+            layers = [top, of_problem, *map(with_weight_decay_lifted, (of_method, of_both)), chosen]
+            rivals.append(pairing := _pairing(problem, method, place, layers, tuning))
             places.append(_places(place, layers, pairing.settings))
             if (total := total + len(pairing.points) + len(pairing.seeds)) > MAX_RUNS:
                 raise too_many
+        pairings += _with_target(rivals, target, top | of_problem)
     if not total:
         raise document.error("There is nothing to run: no seeds, and no tuning trials.")
     threads = top["threads"].as_count(1, 1024) if "threads" in top else None
     select = tuning["select"].as_choice("loss", LOSSES) if "select" in tuning else LOSSES[0]
     return Plan(pairings, select, threads), places
+
+
+def _for_every_method(entries: Entries) -> Entries:
+    """Outside a method's tables `weight_decay` is the problem's, as in `Problem`: the objective's L2 coefficient."""
+    if {"weight_decay", "l2"} <= entries.keys():
+        raise entries["l2"].error("l2 is given twice: outside a method's table, weight_decay sets it too.")
+    return with_weight_decay_lifted({"l2" if name == "weight_decay" else name: node for name, node in entries.items()})
+
+
+def _with_target(rivals: list[Pairing], target: float | str | None, shared: Entries) -> list[Pairing]:
+    """A number is a value of the problem's objective, and so not for a method whose table changes that."""
+    usual = [shared[name].value if name in shared else None for name in OBJECTIVE]
+    kept = [isinstance(target, str) or [getattr(each.settings, name) for name in OBJECTIVE] == usual for each in rivals]
+    return [
+        replace(each, target=target) if same or not any(kept) else each for each, same in zip(rivals, kept, strict=True)
+    ]
 
 
 def _places(method: Node, layers: list[Entries], settings: Settings) -> Places:

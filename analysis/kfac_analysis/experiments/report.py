@@ -11,13 +11,15 @@ from matplotlib.figure import Figure
 
 from kfac_analysis.errors import InputError
 from kfac_analysis.experiments import figures
-from kfac_analysis.experiments.findings import Finding, by_problem, spread, target_of
+from kfac_analysis.experiments.contests import Contest, contests
+from kfac_analysis.experiments.findings import Finding, described, spread
 from kfac_analysis.experiments.folder import ExperimentFolder
+from kfac_analysis.experiments.trials import MEMORIES
 from kfac_analysis.reporting.estimate import Estimate
 from kfac_analysis.reporting.report import Report
 from kfac_analysis.reporting.table import Row, Table
-from kfac_analysis.training.folder import RunFolder
-from kfac_analysis.training.result import LOSSES
+from kfac_analysis.training.naming import is_import_path
+from kfac_analysis.training.result import LOSSES, Result
 
 _DIGITS = 4
 _SPREAD = "With several seeds: the median [least, greatest]."
@@ -27,65 +29,91 @@ def report_experiment(folder: str | Path) -> Report:
     """The tables and figures of the experiment in this folder, as far as it has run."""
     stored = ExperimentFolder.open(folder)
     findings = [Finding.of(pairing, stored) for pairing in stored.plan.pairings]
+    outcome = stored.outcome()
     if not any(finding.trials or finding.runs for finding in findings):
-        raise InputError(f"No trial in {stored.path} has ended yet.")
+        raise InputError(" ".join([f"No trial in {stored.path} has ended yet.", *outcome.damage]))
+    raced, tuned = contests(findings, Finding.of_runs), contests(findings, Finding.of_trials)
     clock = "cpu_seconds" if all(pairing.settings.cpu_seconds for pairing in stored.plan.pairings) else "seconds"
     tables = {
-        "summary": _summary(findings, clock),
-        "time-to-target": _time_to_target(findings, clock),
+        "summary": _summary(contests(findings, lambda finding: finding.of_runs() or finding.of_trials()), clock),
+        "time-to-target": _time_to_target(raced, clock),
         "memory": _memory(findings),
         "divergences": _divergences(findings),
         "machines": _machines(findings),
-        "trials": _trials(findings),
-        "curves": _curves(findings, clock),
+        "trials": _trials(tuned),
+        "curves": _curves(raced, clock),
     }
     drawings: dict[str, Callable[[], Figure]] = {}
     if any(finding.runs for finding in findings):
         axes = {"steps": "step", "epochs": "epoch", "seconds": clock}
-        drawings |= {f"loss-{name}": partial(figures.losses, findings, along) for name, along in axes.items()}
+        drawings |= {f"loss-{name}": partial(figures.losses, findings, raced, along) for name, along in axes.items()}
     for name, column in (("time-to-target", clock), ("memory", "peak_mb")):
         if tables[name].rows:
             drawings[name] = partial(figures.bars, findings, tables[name], column)
     for setting in ("lr", "damping"):
         if any(finding.tried(setting) for finding in findings):
-            drawings[f"sensitivity-{setting}"] = partial(figures.sensitivity, findings, setting, stored.plan.select)
-    heading = str(stored.outcome())
+            drawings[f"sensitivity-{setting}"] = partial(
+                figures.sensitivity, findings, tuned, setting, stored.plan.select
+            )
+    heading = str(outcome)
+    if earlier := dict.fromkeys(finding.pairing.method for finding in findings if _without_own_decay(finding)):
+        heading += (
+            f" Runs of {', '.join(earlier)} are in format 1, where weight_decay was the objective's L2 coefficient, "
+            "and an imported class had no decay of its own: AdamW was Adam. Run the experiment again to update them."
+        )
     if edges := list(filter(None, map(_at_an_edge, findings))):
         heading += f" Widen search.lr before you compare, since a rate at its edge won for: {'; '.join(edges)}."
     return Report(heading, stored.plan.to_json(), tables, drawings, unprinted=("trials", "curves"))
 
 
-def _names(finding: Finding) -> Row:
-    return {"problem": finding.pairing.problem, "method": finding.pairing.method}
+def _results(finding: Finding) -> list[Result]:
+    return [*finding.runs, *(result for _, result in finding.trials)]
+
+
+def _without_own_decay(finding: Finding) -> bool:
+    """Whether format 1 may have run something else than the name suggests. To be sure would take importing it."""
+    settings = finding.pairing.settings
+    at_risk = is_import_path(settings.method) or settings.options.get("decoupled_weight_decay")
+    return bool(at_risk) and any(described(result).version == 1 for result in _results(finding))
+
+
+def _names(finding: Finding, contest: Contest | None = None) -> Row:
+    objective = {"objective": contest.objective} if contest and contest.objective else {}
+    return {"problem": finding.pairing.problem} | objective | {"method": finding.pairing.method}
+
+
+def _entrants(held: list[Contest]) -> list[tuple[Row, Finding]]:
+    return [(_names(finding, contest), finding) for contest in held for finding in contest.rivals]
 
 
 def _cell(values: Estimate | None) -> Estimate | float | None:
     return values.value if values and values.low == values.high else values
 
 
-def _summary(findings: list[Finding], clock: str) -> Table:
+def _summary(held: list[Contest], clock: str) -> Table:
     rows, ends = [], ("step", "epoch", clock)
-    for finding in findings:
+    for names, finding in _entrants(held):
         if finding.runs:
             row: Row = {"runs": len(finding.runs), "diverged": len(finding.runs) - len(finding.finished)}
             row |= {name: _cell(finding.final(name)) for name in LOSSES}
             row |= {name: value.value for name in ends if (value := finding.final(name))}
-        elif finding.trials:
+        else:
             lost = {run.folder: bool(run.divergence) for _, run in finding.trials}  # Points that coincide ran once.
             row = {"trials": len(lost), "diverged": sum(lost.values())}
             row |= {name: finding.best and finding.best[1].metrics[-1][name] for name in (*LOSSES, *ends)}
-        else:
-            continue
-        rows.append(_names(finding) | row | ({"tuned": _tuned(finding)} if finding.trials else {}))
+        rows.append(names | row | ({"tuned": _tuned(finding)} if finding.trials else {}))
     notes = {
         "runs": f"Of the runs that did not diverge. {_SPREAD}",
         "trials": "A row that counts trials shows its best trial.",
+        "objective": "Training losses of different objectives cannot be compared.",
     }
     note = " ".join(text for column, text in notes.items() if any(column in row for row in rows))
     return Table("At the end of the budget", rows, note, _DIGITS)
 
 
 def _tuned(finding: Finding) -> str:
+    if finding.point:
+        return _spelt(finding.point)
     pending = " so far" if len(finding.trials) < len(finding.pairing.points) else ""
     if not finding.best:
         return f"every trial diverged{pending}"
@@ -96,7 +124,7 @@ def _at_an_edge(finding: Finding) -> str | None:
     """A winner at an end of the range may be beaten beyond it."""
     rates = [rate for rate, _ in finding.tried("lr")]
     edges = {rates[0]: "lowest", rates[-1]: "highest"} if len(set(rates)) > 2 else {}
-    edge = edges.get(finding.best[0].get("lr", 0)) if finding.best else None
+    edge = edges.get((finding.point or finding.best[0]).get("lr", 0)) if finding.best else None
     return edge and f"{finding.pairing.method} on {finding.pairing.problem} (the {edge})"
 
 
@@ -104,28 +132,28 @@ def _spelt(point: dict[str, Any]) -> str:
     return ", ".join(f"{name} {value}" for name, value in point.items())
 
 
-def _time_to_target(findings: list[Finding], clock: str) -> Table:
+def _time_to_target(held: list[Contest], clock: str) -> Table:
     rows = []
-    for rivals in by_problem(findings).values():
-        if (target := target_of(rivals)) is None:
+    for contest in held:
+        if (target := contest.target) is None:
             continue
-        for finding in (finding for finding in rivals if finding.runs):
+        for names, finding in _entrants([contest]):
             row = {name: finding.at_target(target, name) for name in ("step", clock, "held_out_loss")}
             row["held_out_loss"] = reached = list(filter(math.isfinite, row["held_out_loss"]))
             cells = {name: _cell(spread(values)) for name, values in row.items()}
-            rows.append(
-                _names(finding) | {"target": target, "reached": f"{len(reached)} of {len(finding.runs)}"} | cells
-            )
+            rows.append(names | {"target": target, "reached": f"{len(reached)} of {len(finding.runs)}"} | cells)
     note = (
         "The target is a training loss: the file's, or else the one at which the middle method's worst seed ended. "
         f"Times are interpolated between evaluations, and inf is never. {_SPREAD}"
     )
+    if any(contest.objective for contest in held):
+        note += " Each objective has a target of its own."
     return Table("Time to the target", rows, note, _DIGITS)
 
 
 def _memory(findings: list[Finding]) -> Table:
     rows = [
-        _names(finding) | {f"{name}_mb": finding.memory[name] / 1e6 for name in ("weights", "state", "peak")}
+        _names(finding) | {f"{name}_mb": finding.memory[name] / 1e6 for name in MEMORIES}
         for finding in findings
         if finding.memory
     ]
@@ -144,21 +172,20 @@ def _divergences(findings: list[Finding]) -> Table:
 
 
 def _machines(findings: list[Finding]) -> Table:
-    results = [result for f in findings for result in (*f.runs, *(result for _, result in f.trials))]
-    used = [RunFolder(result.folder, result.settings).environment() for result in results]
+    used = [described(result).environment for finding in findings for result in _results(finding)]
     columns = ("hardware", "threads", "torch", "kfac_family", "python")
     distinct = dict.fromkeys(tuple(environment.get(name) for name in columns) for environment in used)
     return Table("Machines", [dict(zip(columns, values, strict=True)) for values in distinct])
 
 
-def _trials(findings: list[Finding]) -> Table:
+def _trials(held: list[Contest]) -> Table:
     rows = [
-        _names(finding)
+        names
         | _plain(point)
         | {name: None if result.divergence else result.metrics[-1][name] for name in LOSSES}
-        | {"outcome": "diverged" if result.divergence else "best" if (point, result) == finding.best else ""}
+        | {"outcome": "diverged" if result.divergence else "best" if finding.won(point) else ""}
         | ({"reason": result.divergence} if result.divergence else {})
-        for finding in findings
+        for names, finding in _entrants(held)
         for point, result in {run.folder: (point, run) for point, run in finding.trials}.values()
     ]
     return Table("Tuning trials", rows)
@@ -168,11 +195,11 @@ def _plain(point: dict[str, Any]) -> Row:
     return {name: value if isinstance(value, int | float) else str(value) for name, value in point.items()}
 
 
-def _curves(findings: list[Finding], clock: str) -> Table:
+def _curves(held: list[Contest], clock: str) -> Table:
     columns = ("step", "epoch", clock, *LOSSES)
     rows = [
-        _names(finding) | {"seed": run.settings.seed} | {name: row[name] for name in columns}
-        for finding in findings
+        names | {"seed": run.settings.seed} | {name: row[name] for name in columns}
+        for names, finding in _entrants(held)
         for run in finding.runs
         for row in run.metrics
     ]

@@ -9,18 +9,19 @@ from typing import Any
 
 import torch
 
-from kfac_analysis.errors import InputError
+from kfac_analysis.errors import DamageError, InputError
 from kfac_analysis.experiments.document import Node
 from kfac_analysis.experiments.folder import ExperimentFolder, Outcome
 from kfac_analysis.experiments.plan import Pairing, Plan
 from kfac_analysis.experiments.reading import Places, read_plan
+from kfac_analysis.experiments.trials import MEMORY, damage_in, holding, set_aside
 from kfac_analysis.problems import Problem
-from kfac_analysis.training.folder import BusyError, RunFolder
+from kfac_analysis.training.folder import CHECKPOINT, METRICS, BusyError, RunFolder
 from kfac_analysis.training.memory import training_memory
 from kfac_analysis.training.methods import Method
 from kfac_analysis.training.progress import describe
 from kfac_analysis.training.result import Result
-from kfac_analysis.training.run import load_problem, run, with_defaults
+from kfac_analysis.training.run import OUTDATED, is_outdated, load_problem, run, with_defaults
 from kfac_analysis.training.settings import Settings
 from kfac_analysis.training.trainer import check_fit, own_random_numbers
 
@@ -101,14 +102,28 @@ class _Runner:
         title = f"[{self.done}/{self.total}] {pairing.problem}, {pairing.method}, {which}"
         problem, path = self.problems[settings.problem], self.folder.path_of(settings)
         with suppress(BusyError):  # Another process has it, which is how several share one folder.
-            result = run(problem, settings, path, progress=self.progress, trial=title)
+            try:
+                result = run(problem, settings, path, progress=self.progress, trial=title)
+            except DamageError as error:  # Only loading a checkpoint shows whether it is sound.
+                with holding(path):
+                    set_aside(path, f"{error.path} {error.fault}.", CHECKPOINT)
+                result = run(problem, settings, path, progress=self.progress, trial=title)
             ending = f"diverged {result.divergence}" if result.divergence else describe(result.metrics[-1])
             self._say(f"{title}: {ending}")
         return result
 
     def _stored(self, settings: Settings) -> Result | None:
-        problem = self.problems[settings.problem]
-        folder = RunFolder(self.folder.path_of(settings), with_defaults(settings, problem), problem.fingerprint)
+        """What cannot be used is set aside, and so is made again."""
+        problem, path = self.problems[settings.problem], self.folder.path_of(settings)
+        folder = RunFolder(path, with_defaults(settings, problem), problem.fingerprint)
+        if damage_in(path) or is_outdated(folder, problem):
+            with holding(path):  # Look again, since another shard may have seen to it.
+                for error in damage_in(path):
+                    set_aside(path, error, error.path.name if error.path.name in (MEMORY, METRICS) else None)
+                if is_outdated(folder, problem):
+                    set_aside(path, f"{path} {OUTDATED}.")
+                if result := folder.load_result():
+                    folder.save_metrics(result.metrics)
         return folder.load_result()
 
     def _measure_memory(self, pairing: Pairing, settings: Settings) -> None:

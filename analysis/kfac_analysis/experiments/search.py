@@ -10,7 +10,7 @@ from typing import Any
 from scipy.stats import qmc
 
 from kfac_analysis.experiments.document import Node
-from kfac_analysis.experiments.options import checked_value, keyword_entries
+from kfac_analysis.experiments.options import checked_value, keyword_entries, with_weight_decay_lifted
 from kfac_analysis.training import baselines
 from kfac_analysis.training.methods import builder_of
 from kfac_analysis.training.settings import Settings
@@ -18,13 +18,14 @@ from kfac_analysis.training.settings import Settings
 # For each setting, [low, high] on a logarithmic scale or {"choices": [...]}. "options.NAME" is one of the options.
 Space = dict[str, Any]
 
-SEARCHABLE = ("lr", "damping", "momentum", "warmup", "schedule")
+SEARCHABLE = ("lr", "damping", "momentum", "weight_decay", "warmup", "schedule")
 DEFAULT_REACH = {"lr": (1 / 30, 30.0), "damping": (1 / 30, 3.0)}
 _OPTION = "options."
 
 
 def read_space(node: Node, method: str) -> Space:
     entries = node.entries([*SEARCHABLE, "options"])
+    entries = with_weight_decay_lifted(entries)
     options = keyword_entries(entries.pop("options").items(), builder_of(method)) if "options" in entries else {}
     entries |= {_OPTION + name: entry for name, entry in options.items()}
     return {name: _read_dimension(name, entry) for name, entry in entries.items()}
@@ -78,7 +79,7 @@ def _at(name: str, dimension: Any, share: float) -> Any:
     if name == "momentum":  # what matters is its distance from 1
         return round(1 - (1 - low) * ((1 - high) / (1 - low)) ** share, 4)
     value = low * (high / low) ** share
-    whole = type(low) is type(high) is int and name not in ("lr", "damping")
+    whole = type(low) is type(high) is int and name not in ("lr", "damping", "weight_decay")
     return round(value) if whole else float(f"{value:.3g}")
 
 

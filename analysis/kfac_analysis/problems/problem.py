@@ -1,5 +1,7 @@
 """What a problem is, and the registry of those that have a name."""
 
+import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -75,6 +77,12 @@ class Problem:
         chunks = self.train.split(1000) + self.held_out.split(1000)
         total = sum(x.abs().sum(dtype=torch.float64).item() for c in chunks for x in (c.inputs, c.targets))
         return f"{len(self.train)} + {len(self.held_out)} examples of total magnitude {total:.6g}"
+
+
+def sizes_in(fingerprint: str) -> tuple[float, float]:
+    """The numbers of training and held-out examples; infinite if it does not say."""
+    sizes = re.match(r"(\d+) \+ (\d+) examples", fingerprint)
+    return (int(sizes[1]), int(sizes[2])) if sizes else (math.inf, math.inf)
 
 
 # An entry takes the user's data folder, or None. The first line of its docstring describes it.

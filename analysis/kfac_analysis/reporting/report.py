@@ -47,7 +47,8 @@ class Report:
 
     def __repr__(self) -> str:
         heading, contents = (
-            textwrap.fill(text, 110, break_on_hyphens=False) for text in (self.heading, self._contents())
+            textwrap.fill(text, 110, break_on_hyphens=False, break_long_words=False)
+            for text in (self.heading, self._contents())
         )
         return "\n\n".join([heading, *map(str, self._printed()), contents])
 

@@ -1,11 +1,8 @@
 """A run's folder: who may write to it, and the files in it."""
 
-import csv
 import hashlib
-import io
 import json
 import math
-import platform
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,15 +13,18 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-import kfac_family
 from kfac_analysis.atomic import PARTIAL_SUFFIX, replacing, write_text
-from kfac_analysis.errors import InputError
+from kfac_analysis.errors import DamageError, InputError
 from kfac_analysis.stored import FORMAT_VERSION, VERSION_KEY, read_json, versioned, write_json
+from kfac_analysis.training.description import describe_run, read_description
+from kfac_analysis.training.metrics import as_csv, as_json, read_metrics
 from kfac_analysis.training.result import Result, Row
 from kfac_analysis.training.settings import Settings
 
 SETTINGS, CHECKPOINT, METRICS, RESULT = "settings.json", "checkpoint.pt", "metrics.csv", "result.json"
 LOCK = ".kfac-family.lock"
+# A run keeps the name that it had in format 1, where `weight_decay` was the L2 coefficient.
+_HASHED_AS = {"l2": "weight_decay", "weight_decay": "own_weight_decay"}
 
 
 class BusyError(InputError):
@@ -34,22 +34,36 @@ class BusyError(InputError):
 def folder_name(settings: Settings) -> str:
     """The same for the same settings, also once there are more of them, and different for any others."""
     usual = asdict(Settings())
-    chosen = {name: value for name, value in asdict(settings).items() if value != usual[name]}
+    chosen = {_HASHED_AS.get(name, name): value for name, value in asdict(settings).items() if value != usual[name]}
     # 500 and 500.0 are one setting.
     spelt = json.dumps(json.loads(json.dumps(chosen), parse_int=float), sort_keys=True)
     digest = hashlib.sha256(spelt.encode()).hexdigest()
     return re.sub(r"[^\w-]", "-", f"{settings.problem[-40:]}-{settings.method[-40:]}-{digest[:10]}")
 
 
+def holds_nothing(path: Path) -> bool:
+    return all(entry.name in (LOCK, SETTINGS + PARTIAL_SUFFIX) for entry in path.glob("*"))
+
+
+def read_result(folder: Path, settings: Settings, advice: str = "") -> Result | None:
+    if not (path := folder / RESULT).exists():
+        return None
+    stored = read_json(path, advice)
+    rows, divergence = read_metrics(stored.get("metrics"), path, advice), stored.get("divergence")
+    finished = (stored.get("status"), divergence) == ("finished", None) and math.isfinite(rows[-1]["train_loss"])
+    if not (finished or (stored.get("status") == "diverged" and isinstance(divergence, str) and divergence)):
+        raise DamageError(path, "has a status that is missing, or at odds with its other entries", advice)
+    return Result(settings, folder, rows, divergence)
+
+
 class RunFolder:
     """The folder of the run that has these settings, on the data that has this fingerprint.
 
-    Without a fingerprint it is only read. A `lean` one gets no plots, and loses its checkpoint when the run has ended.
+    A `lean` one gets no plots, and loses its checkpoint when the run has ended.
     """
 
-    def __init__(self, path: Path, settings: Settings, fingerprint: str | None = None, lean: bool = False) -> None:
-        self.path, self.settings, self.lean = path, settings, lean
-        self._identity = json.loads(json.dumps(asdict(settings))) | {"data": fingerprint} if fingerprint else {}
+    def __init__(self, path: Path, settings: Settings, fingerprint: str, lean: bool = False) -> None:
+        self.path, self.settings, self.fingerprint, self.lean = path, settings, fingerprint, lean
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -64,30 +78,28 @@ class RunFolder:
         with lock:
             self._refuse_if_foreign()
             if not (self.path / SETTINGS).exists():
-                write_json(
-                    self.path / SETTINGS,
-                    {"settings": self._identity, "environment": _environment(self.settings.device)},
-                )
+                describe_run(self.path / SETTINGS, self.settings, self.fingerprint)
             yield
 
-    def environment(self) -> dict[str, Any]:
-        """The versions and the hardware with which the run began."""
-        return dict(read_json(self.path / SETTINGS, "Delete its folder to run it again.")["environment"])
+    def in_format_1(self) -> bool:
+        return (self.path / SETTINGS).exists() and read_description(self.path / SETTINGS).version == 1
 
     def _refuse_if_foreign(self) -> None:
         advice = "Choose another folder with --out."
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. {advice}")
-        names = {entry.name for entry in self.path.glob("*")} - {LOCK, SETTINGS + PARTIAL_SUFFIX}
-        if not names:
+        if holds_nothing(self.path):
             return
-        if SETTINGS not in names:
+        if not (self.path / SETTINGS).exists():
             raise InputError(f"{self.path} is not empty and holds no run. {advice}")
-        stored = read_json(self.path / SETTINGS, advice)["settings"]
+        described = read_description(self.path / SETTINGS, advice)
+        stored = asdict(described.settings) | {"data": described.data}
+        if described.version == 1 and self.settings.weight_decay == 0:  # as it was for every method there
+            stored["weight_decay"] = 0
         differences = [
-            f"{name} is {stored.get(name)!r} there and {value!r} here"
-            for name, value in self._identity.items()
-            if stored.get(name) != value
+            f"{name} is {stored[name]!r} there and {value!r} here"
+            for name, value in (json.loads(json.dumps(asdict(self.settings))) | {"data": self.fingerprint}).items()
+            if stored[name] != value
         ]
         if any(difference.startswith("data ") for difference in differences):
             advice += " If the problem draws its data at random, give it a seed."
@@ -107,21 +119,19 @@ class RunFolder:
         try:
             state = torch.load(path, map_location="cpu", weights_only=True)
         except Exception as error:  # The type depends on where the damage is.
-            raise InputError(f"{path} is damaged, or holds more than tensors and numbers. {advice}") from error
-        metrics: list[Row] = versioned(state, path, advice)["metrics"]
+            raise DamageError(path, "is damaged, or holds more than tensors and numbers", advice) from error
+        metrics = read_metrics(versioned(state, path, advice).get("metrics"), path, advice)
         try:
             load(state)
         except (ValueError, RuntimeError) as error:
             cause = " ".join(str(error).split())
-            raise InputError(f"{path} no longer fits the model or the method ({cause}). {advice}") from error
+            raise DamageError(path, f"no longer fits the model or the method ({cause})", advice) from error
+        except (LookupError, TypeError, AttributeError) as error:
+            raise DamageError(path, f"is damaged ({error!r})", advice) from error
         return metrics
 
     def save_metrics(self, metrics: list[Row]) -> None:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, list(dict.fromkeys(name for row in metrics for name in row)))
-        writer.writeheader()
-        writer.writerows(metrics)
-        write_text(self.path / METRICS, text.getvalue())
+        write_text(self.path / METRICS, as_csv(metrics))
 
     def save_result(self, metrics: list[Row], divergence: str | None) -> Result:
         """Write the plots and then `result.json`, whose presence says that the run has ended."""
@@ -132,35 +142,12 @@ class RunFolder:
 
             plot_losses([result], ["epoch"], self.path / "loss-epochs.png")
             plot_losses([result], ["seconds"], self.path / "loss-seconds.png")
-        # JSON has no NaN or infinity, so those travel as the strings that `float` reads.
-        rows = [{name: x if math.isfinite(x) else str(x) for name, x in row.items()} for row in metrics]
         status = "diverged" if divergence else "finished"
-        write_json(self.path / RESULT, {"status": status, "divergence": divergence, "metrics": rows})
+        write_json(self.path / RESULT, {"status": status, "divergence": divergence, "metrics": as_json(metrics)})
         if self.lean:
             (self.path / CHECKPOINT).unlink(missing_ok=True)
         return result
 
     def load_result(self) -> Result | None:
-        if not (self.path / RESULT).exists():
-            return None
         self._refuse_if_foreign()
-        stored = read_json(self.path / RESULT, "Delete it to have it written again.")
-        rows = [{k: float(x) if isinstance(x, str) else x for k, x in row.items()} for row in stored["metrics"]]
-        return Result(self.settings, self.path, rows, stored["divergence"])
-
-
-def _processor() -> str:
-    described = Path("/proc/cpuinfo")  # On Linux, `platform` knows the architecture alone.
-    named = re.search(r"model name\s*: (.*)", described.read_text()) if described.exists() else None
-    return named[1] if named else platform.processor()
-
-
-def _environment(device: str) -> dict[str, object]:
-    return {
-        "kfac_family": kfac_family.__version__,
-        "torch": torch.__version__,
-        "python": platform.python_version(),
-        "platform": platform.platform(),
-        "hardware": _processor() if device == "cpu" else torch.cuda.get_device_name(device),
-        "threads": torch.get_num_threads(),
-    }
+        return read_result(self.path, self.settings, "Delete it to have it written again.")

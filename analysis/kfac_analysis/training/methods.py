@@ -9,9 +9,12 @@ from torch.optim import Optimizer
 
 import kfac_family as kf
 from kfac_analysis.errors import InputError
+from kfac_analysis.training.baselines import PASSED_TO
 from kfac_analysis.training.naming import imported, is_import_path, keywords_of, spelt_for
+from kfac_analysis.training.penalty import Penalty
 from kfac_analysis.training.settings import Settings
 from kfac_family import METHODS as METHODS
+from kfac_family.part import is_built_in
 from kfac_layers.registry import UnknownNameError, canonical
 
 NEWTON_SHARE = 0.05
@@ -32,13 +35,11 @@ def builder_of(method: str) -> Callable[..., Optimizer]:
 
 
 class Method:
-    """A method, and how its authors fed it data."""
+    """A method, and how its authors fed it data. A `builder` stands in for the one that the settings name."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._builder = settings, builder_of(settings.method)
-        # Other libraries mean different things by `weight_decay`, so the trainer adds the objective's L2 term.
+    def __init__(self, settings: Settings, builder: Callable[..., Optimizer] | None = None) -> None:
+        self._settings, self._builder = settings, builder or builder_of(settings.method)
         self._foreign = isclass(self._builder) and not issubclass(self._builder, kf.SecondOrder)
-        self.outside_decay = settings.weight_decay if self._foreign else None
         newton = settings.method == "newton-cg-paper"
         self.curvature_share = settings.curvature_share or (NEWTON_SHARE if newton else None)
         # One pass over the training set initialises the factors.
@@ -46,7 +47,7 @@ class Method:
         # Some optimizers need a closure, as L-BFGS does, and others refuse one.
         self.needs_closure = False
 
-    def build(self, model: nn.Module) -> Optimizer:
+    def build(self, model: nn.Module) -> tuple[Optimizer, Penalty]:
         name = self._settings.method
         try:
             takes_model = not self._foreign or list(signature(self._builder).parameters)[:1] == ["model"]
@@ -60,18 +61,27 @@ class Method:
         self.needs_closure = closure is not None and closure.default is Parameter.empty
         if self.curvature_share and not isinstance(optimizer, kf.SecondOrder):
             raise InputError(f"{name} measures no curvature, so it takes no curvature_share.")
-        return optimizer
+        known = isinstance(optimizer, kf.SecondOrder) or self._builder in PASSED_TO
+        return optimizer, Penalty(self._settings.l2 or 0.0, model, optimizer, known)
+
+    def differs_from_format_1(self, model: nn.Module) -> bool:
+        """There an imported class ran without weight decay, and any other method got the L2 coefficient as its own."""
+        _, penalty = self.build(model)
+        ours = self._builder in PASSED_TO or is_built_in(getattr(self._builder, "func", self._builder))
+        same_l2 = self._foreign or not self._settings.l2 or (ours and penalty.coupled)
+        return penalty.has_own_decay or not same_l2
 
     def _keywords(self) -> dict[str, Any]:
         keywords, (accepted, takes_others) = self._settings.method_keywords(), keywords_of(self._builder)
-        if self._foreign:
+        if self._foreign or not (takes_others or "seed" in accepted):  # Every run has one, given or not.
             del keywords["seed"]
-            keywords["weight_decay"] = 0.0
-            if "damping" in keywords and "damping" not in accepted and ("eps" in accepted or takes_others):
-                keywords["eps"] = keywords.pop("damping")
-        if self._foreign or not takes_others:  # Every run has these two, whether the user gave them or not.
-            if "seed" not in accepted:
-                keywords.pop("seed", None)
-            if "weight_decay" not in accepted and not keywords.get("weight_decay"):
-                keywords.pop("weight_decay", None)
+        decay = signature(self._builder).parameters.get("weight_decay")
+        # A function of any keywords may count on this one.
+        if decay.default is Parameter.empty if decay else takes_others and not self._foreign:
+            keywords.setdefault("weight_decay", 0.0)
+        if not (takes_others or "weight_decay" in accepted) and keywords.pop("weight_decay", None):
+            raise ValueError("it has no weight_decay of its own. For an L2 term in the objective, give l2.")
+        takes_eps = "damping" not in accepted and ("eps" in accepted or takes_others)
+        if self._foreign and takes_eps and "damping" in keywords:
+            keywords["eps"] = keywords.pop("damping")
         return keywords

@@ -14,17 +14,20 @@ import kfac_family as kf
 from kfac_analysis.errors import InputError
 from kfac_analysis.problems import PROBLEMS, Problem
 from kfac_analysis.training.folder import RunFolder, folder_name
-from kfac_analysis.training.methods import builder_of
+from kfac_analysis.training.methods import Method, builder_of
 from kfac_analysis.training.naming import imported, is_import_path, normalised
 from kfac_analysis.training.progress import progress_bar
 from kfac_analysis.training.rehearsal import rehearse
 from kfac_analysis.training.result import RAISED, Result, Row
 from kfac_analysis.training.settings import BUDGETS, DEFAULT_EPOCHS, DEFAULT_METHOD, DEFAULT_PROBLEM, Settings
 from kfac_analysis.training.trainer import DivergenceError, Trainer, own_random_numbers
+from kfac_layers.registry import canonical
 
 # Between checkpoints pass at least this many seconds, and this many times what the last one took.
 CHECKPOINT_SECONDS = 2.0
 CHECKPOINT_COST_RATIO = 50.0
+
+OUTDATED = "holds a run of format 1, in which this method's weight decay had another meaning"
 
 _DIVERGENCES = (DivergenceError, kf.NumericalFailure, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
 
@@ -43,7 +46,12 @@ def train(
     The other keywords are the fields of `Settings`, such as `epochs` and `lr`. The same call continues
     a run that was interrupted, and returns the stored result of one that has ended.
     """
-    chosen = Settings(normalised(problem), normalised(method), **settings)
+    options = dict(settings.pop("options", {}))
+    for name in [name for name in options if canonical(name) == "weight-decay"]:
+        if settings.get("weight_decay") is not None:
+            raise InputError("weight_decay is given twice: as a setting, and among the options.")
+        settings["weight_decay"] = options.pop(name)
+    chosen = Settings(normalised(problem), normalised(method), options=options, **settings)
     builder_of(chosen.method)  # A misspelt method is reported before any data is downloaded.
     loaded = load_problem(chosen.problem, data_dir)
     return run(loaded, chosen, Path(out).expanduser() if out else None, progress=progress)
@@ -74,11 +82,22 @@ def run(
         # First, so that bad settings leave no folder behind. A trial's were checked, and it may well be taken.
         trainer = None if trial else Trainer(problem, settings)
         with folder.claimed():
+            if not trial and is_outdated(folder, problem):
+                raise InputError(f"{folder.path} {OUTDATED}. Choose another folder with --out.")
             if (result := folder.load_result()) and not result.raised:
                 return result
             if trial:
                 rehearse(problem, settings)
             return _train_to_the_end(trainer or Trainer(problem, settings), folder, progress, trial)
+
+
+def is_outdated(folder: RunFolder, problem: Problem) -> bool:
+    """Whether the run that is stored there is not the one that its settings ask for today."""
+    if not folder.in_format_1():
+        return False
+    with own_random_numbers(folder.settings):
+        model = problem.model().to(folder.settings.device)
+        return Method(folder.settings).differs_from_format_1(model)
 
 
 def _step(trainer: Trainer, one_of_many: bool) -> None:
@@ -137,5 +156,5 @@ def with_defaults(settings: Settings, problem: Problem) -> Settings:
         settings,
         epochs=DEFAULT_EPOCHS if unlimited else settings.epochs,
         batch_size=settings.batch_size or problem.batch_size,
-        weight_decay=problem.weight_decay if settings.weight_decay is None else settings.weight_decay,
+        l2=problem.weight_decay if settings.l2 is None else settings.l2,
     )

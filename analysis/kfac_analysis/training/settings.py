@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from kfac_analysis.errors import InputError
@@ -16,6 +16,8 @@ DEMO_SECONDS = 15.0
 BUDGETS = ("epochs", "steps", "seconds", "cpu_seconds")
 DTYPES = ("float32", "float64")
 SCHEDULES = ("constant", "linear", "cosine")
+# With the problem, these decide which function of the weights the training loss is.
+OBJECTIVE = ("l2", "examples", "evaluate_on")
 
 _COUNTS = ("epochs", "steps", "batch_size", "examples", "evaluate_every", "evaluations", "evaluate_on", "warmup")
 _METHOD_KEYWORDS = ("lr", "damping", "momentum", "weight_decay", "seed")
@@ -36,6 +38,8 @@ class Settings:
         warmup: The learning rate rises from 0 over this many steps.
         schedule: The learning rate stays "constant", or falls to 0 with the budget: "linear" or "cosine".
         curvature_share: Each step takes its gradient from all the data, and its curvature from this share.
+        weight_decay: The method's own, whatever that means to it. It is no part of the training loss.
+        l2: The objective has `l2 / 2` times the squares of the weights; by default the problem's `weight_decay`.
         options: Further keywords for the method. A table with the key `part`, here or as `damping`, is a part.
     """
 
@@ -59,6 +63,7 @@ class Settings:
     damping: float | dict[str, Any] | None = None
     momentum: float | None = None
     weight_decay: float | None = None
+    l2: float | None = None
     options: dict[str, Any] = field(default_factory=dict)
     seed: int = 0
     device: str = "cpu"
@@ -68,7 +73,7 @@ class Settings:
         self._check("stop_at", float, -sys.float_info.max, math.inf, "a finite number")
         for name in (*_COUNTS, "evaluate_from"):
             self._check(name, int, 1, math.inf, "a whole number from 1 up")
-        for name in ("lr", "weight_decay", *([] if isinstance(self.damping, dict) else ["damping"])):
+        for name in ("lr", "weight_decay", "l2", *([] if isinstance(self.damping, dict) else ["damping"])):
             self._check(name, float, 0, math.inf, "a finite number from 0 up")
         for name in ("seconds", "cpu_seconds"):
             self._check(name, float, math.ulp(0), math.inf, "a finite number above 0")
@@ -81,6 +86,8 @@ class Settings:
             raise InputError(f"schedule must be one of {', '.join(SCHEDULES)}, not {self.schedule!r}.")
         if self.evaluations and (self.evaluate_every or self.evaluate_from):
             raise InputError("evaluations says when to evaluate, and so do evaluate_every and evaluate_from. Choose.")
+        if not (isinstance(self.problem, str) and isinstance(self.method, str) and isinstance(self.options, dict)):
+            raise InputError("problem and method must be names, and options a dictionary.")
         if clashes := [name for name in _METHOD_KEYWORDS if name in self.options]:
             raise InputError(f"{clashes[0]} is a setting of its own, not one of the method's options.")
         try:
@@ -89,6 +96,14 @@ class Settings:
             raise InputError(
                 f"options are stored as JSON ({error}). To pass objects, register a method that builds them."
             ) from error
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], version: int) -> "Settings":
+        if version == 1:  # where a method had no weight decay of its own
+            stored = stored | {"l2": stored["weight_decay"], "weight_decay": None}
+        for name in (each.name for each in fields(cls) if each.name not in stored):
+            raise KeyError(name)
+        return cls(**stored)
 
     def _check(self, name: str, kind: type[int | float], low: float, below: float, wanted: str) -> None:
         value = getattr(self, name)

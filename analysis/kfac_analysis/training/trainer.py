@@ -25,7 +25,7 @@ class DivergenceError(ArithmeticError):
 class Trainer:
     """Seeds torch's global generator, which initialises the model and drives any dropout."""
 
-    def __init__(self, problem: Problem, settings: Settings) -> None:
+    def __init__(self, problem: Problem, settings: Settings, method: Method | None = None) -> None:
         self.settings, self.loss = settings, problem.loss
         check_fit(problem, settings)
         self.device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
@@ -37,8 +37,8 @@ class Trainer:
 
         torch.manual_seed(settings.seed)
         self.model = problem.model().to(self.device, dtype)
-        self.method = Method(settings)
-        self.optimizer = self.method.build(self.model)
+        self.method = method or Method(settings)
+        self.optimizer, self.penalty = self.method.build(self.model)
         self._rates: list[Any] = [group.get("lr") for group in self.optimizer.param_groups]
         self.steps_per_epoch = 1 if self.method.curvature_share else len(self.train) // self.batch_size
 
@@ -78,6 +78,7 @@ class Trainer:
             optimizer.step(self._chunks(self.train), curvature=self._chunks(subset))
         else:
             optimizer.step(self.closure(self._batch()))
+        self.penalty.after_step(optimizer)
 
     def _plain_step(self) -> None:
         forward = self.closure(self._batch())
@@ -88,26 +89,13 @@ class Trainer:
             loss.backward()
             if not math.isfinite(value := loss.item()):
                 raise DivergenceError(f"the loss of a batch is {value}")
-            return value + self._penalise()
+            return value + self.penalty.add_to_gradient(with_value=self.method.needs_closure)
 
         if self.method.needs_closure:
             self.optimizer.step(closure)
         else:
             closure()
             self.optimizer.step()
-
-    @torch.no_grad()
-    def _penalise(self) -> float:
-        """Add the L2 term's gradient for an optimizer that was not given it. Its value, if a closure returns that."""
-        if not (decay := self.method.outside_decay):
-            return 0.0
-        used = {p: p.grad for p in self.model.parameters() if p.grad is not None}
-        torch._foreach_add_(list(used.values()), list(used), alpha=decay)
-        return self.penalty() if self.method.needs_closure else 0.0
-
-    def penalty(self) -> float:
-        squares = sum(p.square().sum().item() for p in self.model.parameters() if p.requires_grad)
-        return (self.settings.weight_decay or 0) / 2 * squares
 
     def _order(self) -> Tensor:
         """This epoch's order of the examples, a function of the seed and the epoch alone."""
@@ -151,7 +139,7 @@ class Trainer:
             "epoch": self.epochs,
             "seconds": self.seconds,
             "cpu_seconds": self.cpu_seconds,
-            "train_loss": self.mean_loss(train, self._usual_batch) + self.penalty(),
+            "train_loss": self.mean_loss(train, self._usual_batch) + self.penalty.value(),
             "held_out_loss": self.mean_loss(held_out, self._usual_batch),
         }
         for module, training in modes:
@@ -175,7 +163,8 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
-        self.steps, self.seconds, self.cpu_seconds = state["clocks"]
+        steps, seconds, cpu_seconds = state["clocks"]
+        self.steps, self.seconds, self.cpu_seconds = int(steps), float(seconds), float(cpu_seconds)
         torch.set_rng_state(state["random"])
         if self.device.type == "cuda":
             torch.cuda.set_rng_state(state["cuda_random"], self.device)

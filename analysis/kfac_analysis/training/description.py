@@ -1,0 +1,58 @@
+"""What a run's `settings.json` says of it."""
+
+import platform
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import kfac_family
+from kfac_analysis.errors import DamageError, InputError
+from kfac_analysis.stored import VERSION_KEY, read_json, write_json
+from kfac_analysis.training.settings import Settings
+
+
+@dataclass(frozen=True)
+class Description:
+    settings: Settings  # with the problem's defaults filled in
+    data: str  # its fingerprint
+    environment: dict[str, Any]  # the versions and the hardware with which the run began
+    version: int  # of the format
+
+
+def describe_run(path: Path, settings: Settings, data: str) -> None:
+    write_json(path, {"settings": asdict(settings) | {"data": data}, "environment": _environment(settings.device)})
+
+
+def read_description(path: Path, advice: str = "") -> Description:
+    stored = read_json(path, advice)
+    try:
+        given, environment = dict(stored["settings"]), stored["environment"]
+        data, settings = given.pop("data"), Settings.from_json(given, stored[VERSION_KEY])
+    except (KeyError, TypeError, ValueError) as error:
+        cause = str(error).rstrip(".") if isinstance(error, InputError) else repr(error)
+        raise DamageError(path, f"has no valid settings ({cause})", advice) from error
+    if not (isinstance(data, str) and data) or None in (settings.batch_size, settings.l2):
+        raise DamageError(path, "lacks the batch size, the L2 coefficient or the data's fingerprint", advice)
+    if not isinstance(environment, dict) or any(isinstance(value, dict | list) for value in environment.values()):
+        raise DamageError(path, "has no valid environment", advice)
+    return Description(settings, data, environment, stored[VERSION_KEY])
+
+
+def _processor() -> str:
+    described = Path("/proc/cpuinfo")  # On Linux, `platform` knows the architecture alone.
+    named = re.search(r"model name\s*: (.*)", described.read_text()) if described.exists() else None
+    return named[1] if named else platform.processor()
+
+
+def _environment(device: str) -> dict[str, object]:
+    return {
+        "kfac_family": kfac_family.__version__,
+        "torch": torch.__version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "hardware": _processor() if device == "cpu" else torch.cuda.get_device_name(device),
+        "threads": torch.get_num_threads(),
+    }
