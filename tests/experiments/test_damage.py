@@ -51,6 +51,7 @@ DAMAGE = {
         "missing": Path.unlink,
         "no environment": edited(lambda stored: stored.pop("environment")),
         "no data": edited(lambda stored: stored["settings"].pop("data")),
+        "other text for the data": edited(lambda stored: stored["settings"].update(data="x")),
         "no batch size": edited(lambda stored: stored["settings"].update(batch_size=None)),
         "text for a rate": edited(lambda stored: stored["settings"].update(lr="fast")),
         "another rate": edited(lambda stored: stored["settings"].update(lr=7)),

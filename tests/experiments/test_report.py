@@ -10,6 +10,7 @@ from matplotlib.image import imread
 from matplotlib.text import Text
 
 import kfac_analysis as ka
+from cli.samples import small_problem
 from experiments.samples import PROBLEM, TUNED, command, run, stored_runs
 from kfac_analysis.experiments.document import Node
 from kfac_analysis.experiments.folder import ExperimentFolder
@@ -35,7 +36,12 @@ def report_of_curves(**problem):
                 | {"train_loss": loss, "held_out_loss": loss + 1}
                 for i, loss in enumerate(losses)
             ]
-            stored = RunFolder(folder.path_of(settings), replace(settings, batch_size=8, l2=0.0), "data", lean=True)
+            stored = RunFolder(
+                folder.path_of(settings),
+                replace(settings, batch_size=8, l2=0.0),
+                small_problem().fingerprint,
+                lean=True,
+            )
             with stored.claimed():
                 stored.save_result(rows, None if len(losses) == 3 else "it blew up")
     return ka.report_experiment("out")

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import compress
 
 from kfac_analysis.experiments.findings import Finding
-from kfac_analysis.problems.problem import sizes_in
 from kfac_analysis.training.description import Description
 from kfac_analysis.training.settings import OBJECTIVE
 
@@ -59,7 +58,7 @@ def contests(findings: list[Finding], sample: Callable[[Finding], Description | 
 
 def _objective(described: Description) -> Objective:
     """The same however it was asked for: a limit that the data does not reach is none."""
-    settings, (train, held_out) = described.settings, sizes_in(described.data)
+    settings, (train, held_out) = described.settings, described.sizes
     examples, sample = min(settings.examples or math.inf, train), settings.evaluate_on or math.inf
     whole = sample >= max(examples, held_out)
     return settings.l2 or 0.0, examples if examples < train else math.inf, math.inf if whole else sample

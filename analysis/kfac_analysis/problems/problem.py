@@ -1,6 +1,5 @@
 """What a problem is, and the registry of those that have a name."""
 
-import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -79,10 +78,11 @@ class Problem:
         return f"{len(self.train)} + {len(self.held_out)} examples of total magnitude {total:.6g}"
 
 
-def sizes_in(fingerprint: str) -> tuple[float, float]:
-    """The numbers of training and held-out examples; infinite if it does not say."""
-    sizes = re.match(r"(\d+) \+ (\d+) examples", fingerprint)
-    return (int(sizes[1]), int(sizes[2])) if sizes else (math.inf, math.inf)
+def sizes_in(fingerprint: str) -> tuple[int, int]:
+    """The numbers of training and held-out examples."""
+    if not (sizes := re.fullmatch(r"(\d+) \+ (\d+) examples of total magnitude \S+", fingerprint)):
+        raise ValueError(f"{fingerprint!r} is no fingerprint of data")
+    return int(sizes[1]), int(sizes[2])
 
 
 # An entry takes the user's data folder, or None. The first line of its docstring describes it.

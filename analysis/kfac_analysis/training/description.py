@@ -10,6 +10,7 @@ import torch
 
 import kfac_family
 from kfac_analysis.errors import DamageError, InputError
+from kfac_analysis.problems.problem import sizes_in
 from kfac_analysis.stored import VERSION_KEY, read_json, write_json
 from kfac_analysis.training.settings import Settings
 
@@ -18,6 +19,7 @@ from kfac_analysis.training.settings import Settings
 class Description:
     settings: Settings  # with the problem's defaults filled in
     data: str  # its fingerprint
+    sizes: tuple[int, int]  # of the training and the held-out set
     environment: dict[str, Any]  # the versions and the hardware with which the run began
     version: int  # of the format
 
@@ -31,14 +33,15 @@ def read_description(path: Path, advice: str = "") -> Description:
     try:
         given, environment = dict(stored["settings"]), stored["environment"]
         data, settings = given.pop("data"), Settings.from_json(given, stored[VERSION_KEY])
+        sizes = sizes_in(data)
     except (KeyError, TypeError, ValueError) as error:
         cause = str(error).rstrip(".") if isinstance(error, InputError) else repr(error)
         raise DamageError(path, f"has no valid settings ({cause})", advice) from error
-    if not (isinstance(data, str) and data) or None in (settings.batch_size, settings.l2):
-        raise DamageError(path, "lacks the batch size, the L2 coefficient or the data's fingerprint", advice)
+    if None in (settings.batch_size, settings.l2):
+        raise DamageError(path, "lacks the batch size or the L2 coefficient", advice)
     if not isinstance(environment, dict) or any(isinstance(value, dict | list) for value in environment.values()):
         raise DamageError(path, "has no valid environment", advice)
-    return Description(settings, data, environment, stored[VERSION_KEY])
+    return Description(settings, data, sizes, environment, stored[VERSION_KEY])
 
 
 def _processor() -> str:

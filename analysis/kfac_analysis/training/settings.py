@@ -101,9 +101,7 @@ class Settings:
     def from_json(cls, stored: dict[str, Any], version: int) -> "Settings":
         if version == 1:  # where a method had no weight decay of its own
             stored = stored | {"l2": stored["weight_decay"], "weight_decay": None}
-        for name in (each.name for each in fields(cls) if each.name not in stored):
-            raise KeyError(name)
-        return cls(**stored)
+        return cls(**{each.name: stored[each.name] for each in fields(cls)})
 
     def _check(self, name: str, kind: type[int | float], low: float, below: float, wanted: str) -> None:
         value = getattr(self, name)
