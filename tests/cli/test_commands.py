@@ -99,6 +99,13 @@ def test_the_demo_runs_twice(monkeypatch):
             assert f"{loss:.2f}" in row
 
 
+@pytest.mark.parametrize("line", ["run", "report", "merge shard"])
+def test_a_missing_argument_is_named(line):
+    """Older typer passes None instead, with newer click."""
+    outcome = command(line)
+    assert (outcome.exit_code, "Missing" in outcome.stderr) == (2, True)
+
+
 def test_version():
     outcome = command("--version")
     assert (outcome.exit_code, outcome.stdout) == (0, f"kfac-family {version('kfac-family')}\n")
