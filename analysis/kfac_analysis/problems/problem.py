@@ -1,5 +1,6 @@
 """What a problem is, and the registry of those that have a name."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -75,6 +76,13 @@ class Problem:
         chunks = self.train.split(1000) + self.held_out.split(1000)
         total = sum(x.abs().sum(dtype=torch.float64).item() for c in chunks for x in (c.inputs, c.targets))
         return f"{len(self.train)} + {len(self.held_out)} examples of total magnitude {total:.6g}"
+
+
+def sizes_in(fingerprint: str) -> tuple[int, int]:
+    """The numbers of training and held-out examples."""
+    if not (sizes := re.fullmatch(r"(\d+) \+ (\d+) examples of total magnitude \S+", fingerprint)):
+        raise ValueError(f"{fingerprint!r} is no fingerprint of data")
+    return int(sizes[1]), int(sizes[2])
 
 
 # An entry takes the user's data folder, or None. The first line of its docstring describes it.
