@@ -54,8 +54,7 @@ def train(
     lr: Annotated[float | None, Option(help="Learning rate; by default the method's.")] = None,
     damping: Annotated[float | None, Option(help="By default the method's.")] = None,
     momentum: Annotated[float | None, Option(help="By default the method's.")] = None,
-    weight_decay: Annotated[float | None, Option(help="The method's own; by default the method's.")] = None,
-    l2: Annotated[float | None, Option(help="The objective's L2 penalty; by default the problem's.")] = None,
+    weight_decay: Annotated[float | None, Option(help="The objective's L2 penalty; by default the problem's.")] = None,
     option: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="Another keyword for the method; repeatable.")
     ] = None,
@@ -88,7 +87,6 @@ def train(
             damping=damping,
             momentum=momentum,
             weight_decay=weight_decay,
-            l2=l2,
             options=dict(map(_keyword, option or [])),
             seed=seed,
             device=device.lower(),

@@ -98,6 +98,7 @@ class Categorical(OutputHessian):
     outputs: Outputs
     p: Tensor
     mass: Tensor
+    normalised: bool = False  # whether the outputs are log-probabilities
 
     def _centre(self, vector: Tensor) -> Tensor:
         return vector - self.p * vector.sum(-1, keepdim=True)
@@ -115,7 +116,7 @@ class Categorical(OutputHessian):
         return self.mass
 
     def trace_and_slope(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return super().trace_and_slope(self._centre(gradient))
+        return super().trace_and_slope(self._centre(gradient) if self.normalised else gradient)
 
     def sample(self, uniform: Tensor) -> Tensor:
         label = (self.p.cumsum(-1) <= uniform[..., :1]).sum(-1, keepdim=True).clamp_(max=self.p.shape[-1] - 1)

@@ -112,7 +112,7 @@ def categorical(recorder: Recorder, call: Call, input: Tensor, target: Tensor, *
         mass = (1 - smoothing) * label_weights() + smoothing * smoothed
         # The weight of an ignored label is 0 / 0 where every label is ignored.
         mass = torch.where(mass == 0, 0.0, weight * mass).reshape(*shape[:-1], 1)
-        return Categorical(outputs, precise(outputs.arrange(logits)).softmax(-1), mass)
+        return Categorical(outputs, precise(outputs.arrange(logits)).softmax(-1), mass, call is F.nll_loss)
 
     def summands() -> Tensor | float:
         return shape[:-1].numel() if soft else label_weights().sum()

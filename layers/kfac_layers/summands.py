@@ -113,5 +113,9 @@ def _name(boundary: Boundary, top: Node, bent: Sequence[Edge]) -> str:
     nodes = closure([top], lambda node: [child for child, _ in boundary.edges(node)] if boundary.passes(node) else ())
     if functions := {notes_on(node)[FUNCTION] for node in nodes if FUNCTION in notes_on(node)}:
         return " + ".join(sorted(functions))
-    words = sorted({re.sub("(?<=[a-z])(?=[A-Z])", "_", operation(node)).lower() for node, _ in bent})
-    return f"hand-written ({', '.join(words) or 'linear'})"
+    return f"hand-written ({', '.join(sorted({_spelt(operation(node)) for node, _ in bent})) or 'linear'})"
+
+
+def _spelt(name: str) -> str:
+    """As users write the operation: `log_softmax` for LogSoftmax."""
+    return name if name.endswith(".apply") else re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()

@@ -169,11 +169,11 @@ def test_an_optimizer_of_some_parameters_is_compared_on_those_at_its_own_damping
     assert error(report.tensors["hessian"], oracles.hessian(closure(), list(model[2].parameters()))) < 1e-10
 
 
-def test_an_unrecognised_loss_is_compared_with_its_hessian():
+def test_a_loss_without_a_gauss_newton_matrix_is_compared_with_its_hessian():
     model, x, _ = network("mlp")
 
     def closure():
-        return (model(x) - 1).cosh().mean()
+        return (model(x) - 1).abs().mean()
 
     report = ka.compare(model, closure, ["kbfgs"], steps=3)
     assert report.settings["reference"] == "hessian"

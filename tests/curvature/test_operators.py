@@ -175,15 +175,15 @@ def test_checkpointed_attention(name):
     assert error(operator.to_dense(), exact("attention")[name]) < 1e-5
 
 
-def test_hessian_takes_any_loss_and_the_others_ask_for_a_mark():
+def test_hessian_takes_any_loss_and_the_others_name_a_term_without_curvature():
     model, x, _ = problem("mlp")
 
     def closure():
-        return model(x).sin().mean() + model[0].weight.pow(3).sum()
+        return model(x).abs().mean() + model[0].weight.pow(3).sum()
 
     assert error(kf.hessian(model, closure).to_dense(), oracles.hessian(closure(), oracles.trainable(model))) < 1e-12
     for operator in (kf.ggn, kf.fisher, kf.empirical_fisher):
-        with pytest.raises(ValueError, match="mark_loss"):
+        with pytest.raises(ValueError, match=r"term hand-written \(abs\).*piecewise linear.*mark_loss"):
             operator(model, closure)
 
 

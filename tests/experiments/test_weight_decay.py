@@ -50,8 +50,13 @@ def test_adamw_gets_its_decay_from_any_place_and_keeps_the_l2_term(keys):
     assert last_losses(seed.metrics) == with_l2_in_the_loss(torch.optim.AdamW, weight_decay=0.3)
 
 
-@pytest.mark.parametrize("given", ["--weight-decay 0.3", "--option weight-decay=0.3"])
-def test_the_command_gives_adamw_its_decay(given):
+def test_the_commands_weight_decay_is_the_objectives():
+    assert command(f"train {PROBLEM} --steps 1 --weight-decay 0.3 --out trials/a").exit_code == 0
+    assert (stored_runs(".")["a"].l2, stored_runs(".")["a"].weight_decay) == (0.3, None)
+
+
+def test_the_command_gives_adamw_its_decay():
+    given = "--option weight-decay=0.3"
     line = f"train {PROBLEM} --method {ADAMW} --steps 10 --seed 3 --lr 0.05 --dtype float64 {given} --out trials/a"
     assert command(line).exit_code == 0
     assert last_losses(stored_runs(".")["a"].metrics) == with_l2_in_the_loss(torch.optim.AdamW, weight_decay=0.3)
@@ -64,14 +69,14 @@ def test_the_command_gives_adamw_its_decay(given):
         ("torch.optim:Adam", {"weight_decay": 0.3}, torch.optim.Adam, 0.3),
         ("adam", {"weight_decay": 0.3}, torch.optim.Adam, 0.3),
         ("adam", {"weight_decay": 0}, torch.optim.Adam, 0),
-        ("adam", {"weight_decay": 0.3, "options": {"decoupled_weight_decay": True}}, torch.optim.AdamW, 0.3),
-        ("adam", {"options": {"decoupled_weight_decay": True}}, torch.optim.Adam, 0),
+        ("adam", {"weight_decay": 0.3, "decoupled_weight_decay": True}, torch.optim.AdamW, 0.3),
+        ("adam", {"decoupled_weight_decay": True}, torch.optim.Adam, 0),
         ("experiments.samples:adamw", {"weight_decay": 0.3}, torch.optim.AdamW, 0.3),
         ("experiments.samples:adamw", {}, torch.optim.Adam, 0),
     ],
 )
 def test_the_l2_term_is_applied_once_and_never_decoupled(method, keys, kind, decay):
-    assert trained(method, **keys) == with_l2_in_the_loss(kind, weight_decay=decay)
+    assert trained(method, options=keys) == with_l2_in_the_loss(kind, weight_decay=decay)
 
 
 @pytest.mark.parametrize("method", ["kfac", "soap"])
@@ -87,7 +92,7 @@ def test_the_librarys_methods_have_both_kinds_at_once(method, decoupled, decay):
 
 
 def test_decoupled_decay_beside_a_vanishing_l2_term_is_the_optimizers_own():
-    keys = {"weight_decay": 0.3, "options": {"decoupled_weight_decay": True}}
+    keys = {"options": {"weight_decay": 0.3, "decoupled_weight_decay": True}}
     assert trained("kfac", l2=1e-30, **keys) == pytest.approx(trained("kfac", l2=0, **keys), rel=1e-10)
 
 
@@ -161,5 +166,5 @@ def test_a_format_1_run_of_adamw_opens_as_one_without_decay():
     keys = {"steps": 4, "seed": 7, "out": "a", "progress": False}
     with pytest.raises(ka.InputError, match="weight decay had another meaning"):
         ka.train(PROBLEM, ADAMW, **keys)
-    assert ka.train(PROBLEM, ADAMW, weight_decay=0, **keys).column("step") == [0, 4]
+    assert ka.train(PROBLEM, ADAMW, options={"weight_decay": 0}, **keys).column("step") == [0, 4]
     assert Path("a/result.json").read_bytes() == (folder / "result.json").read_bytes()

@@ -97,7 +97,7 @@ def test_the_kernel_runs_when_the_weights_are_not_wanted(device):
 
 @both_precisions
 @pytest.mark.parametrize("kind", MODULES)
-def test_checkpointing_recomputes_without_the_recorder(device, dtype, kind):
+def test_checkpointing_recomputes_what_was_recorded(device, dtype, kind):
     model = nn.ModuleList([nn.Linear(2, 3), MODULES[kind](3, 4, 2, dropout=0.3), CELLS[kind](4, 2)]).to(device, dtype)
     place(model[1], device, dtype)
     x = torch.randn(4, 2, 2, device=device, dtype=dtype)

@@ -225,29 +225,11 @@ def test_penalty_is_part_of_the_gradient_that_kfac_preconditions():
     assert error(oracles.update_of(opt, model, closure), expected) < 1e-12
 
 
-@pytest.mark.parametrize("name", ["squares", "huber", "poisson"])
-@pytest.mark.parametrize("method", ["kfac", "kfac-paper", "ekfac", "newton-cg", "newton-cg-paper"])
-def test_unmarked_loss_is_refused_with_the_line_to_add(method, name):
-    model, x = problem()
-    opt, before = kf.METHODS[method](model), oracles.weights(model)
-    with pytest.raises(ValueError, match=r"loss = kfac_family.mark_loss\(loss, outputs\)"):
-        opt.step(lambda: loss_of(name)(model(x)))
-    assert torch.equal(oracles.weights(model), before)
-    losses = [opt.step(closure_of(name, model, x)) for _ in range(10)]
-    assert losses[-1] < losses[0]
-
-
-@pytest.mark.parametrize("method", ["kbfgs", "kbfgsl", "kbfgs-paper", "shampoo", "soap"])
-def test_other_methods_need_no_mark(method):
-    runs = []
-    for wrap in (kf.mark_loss, lambda loss, z: loss):
-        model, x = problem()
-        opt = kf.METHODS[method](model)
-        closure = partial(lambda model, x, wrap: wrap(loss_of("squares")(z := model(x)), z), model, x, wrap)
-        losses = [opt.step(closure) for _ in range(10)]
-        assert losses[-1] < losses[0]
-        runs.append(oracles.weights(model))
-    assert error(*runs) < 1e-8
+@pytest.mark.parametrize("name", [name for name in HAND_WRITTEN if name != "around a known loss"])
+@pytest.mark.parametrize("method", ["kfac", "ekfac", "kbfgs", "kbfgs-paper", "newton-cg"])
+def test_marking_the_models_outputs_changes_no_step(method, name):
+    as_written = trained(method, lambda model, x: loss_of(name)(model(x)))
+    assert error(as_written, trained(method, lambda model, x: closure_of(name, model, x)())) < 1e-8
 
 
 def test_marking_drops_negative_curvature():
@@ -277,7 +259,7 @@ def test_each_of_two_heads_can_be_marked_and_the_result_left_unused():
         (lambda z, other: kf.mark_loss(z, z.sum()), "scalar loss, then the outputs"),
         (lambda z, other: kf.mark_loss(z.sum(), z.detach()), "scalar loss, then the outputs"),
         (lambda z, other: kf.mark_loss(z.square().sum(), other), "not computed from the outputs"),
-        (lambda z, other: kf.mark_loss((wide := z.repeat(1, 300)).logsumexp(1).sum(), wide), "couples more than 1024"),
+        (lambda z, other: kf.mark_loss((wide := z.repeat(1, 300)).norm(dim=1).sum(), wide), "couples more than 1024"),
     ],
 )
 def test_bad_mark_is_explained(mark, message):

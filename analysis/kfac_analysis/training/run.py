@@ -28,6 +28,7 @@ CHECKPOINT_SECONDS = 2.0
 CHECKPOINT_COST_RATIO = 50.0
 
 OUTDATED = "holds a run of format 1, in which this method's weight decay had another meaning"
+OPEN_OUTDATED = "To open one that had none of its own, add --option weight_decay=0. Or choose another --out."
 
 _DIVERGENCES = (DivergenceError, kf.NumericalFailure, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
 
@@ -43,13 +44,14 @@ def train(
 ) -> Result:
     """Train a named problem with a named method, as `kfac-family train` does.
 
-    The other keywords are the fields of `Settings`, such as `epochs` and `lr`. The same call continues
-    a run that was interrupted, and returns the stored result of one that has ended.
+    The other keywords are the fields of `Settings`, such as `epochs` and `lr`. But `weight_decay` is the problem's,
+    the objective's L2 coefficient, and the method's own goes in `options`. The same call continues a run that was
+    interrupted, and returns the stored result of one that has ended.
     """
+    if (l2 := settings.pop("weight_decay", None)) is not None and settings.setdefault("l2", l2) != l2:
+        raise InputError("l2 is given twice: weight_decay sets it too. The method's own goes among the options.")
     options = dict(settings.pop("options", {}))
     for name in [name for name in options if canonical(name) == "weight-decay"]:
-        if settings.get("weight_decay") is not None:
-            raise InputError("weight_decay is given twice: as a setting, and among the options.")
         settings["weight_decay"] = options.pop(name)
     chosen = Settings(normalised(problem), normalised(method), options=options, **settings)
     builder_of(chosen.method)  # A misspelt method is reported before any data is downloaded.
@@ -83,7 +85,7 @@ def run(
         trainer = None if trial else Trainer(problem, settings)
         with folder.claimed():
             if not trial and is_outdated(folder, problem):
-                raise InputError(f"{folder.path} {OUTDATED}. Choose another folder with --out.")
+                raise InputError(f"{folder.path} {OUTDATED}. {OPEN_OUTDATED}")
             if (result := folder.load_result()) and not result.raised:
                 return result
             if trial:
