@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from kfac_family.intake import Intake
 from kfac_family.part import CheckpointError, snapshot
@@ -57,18 +58,23 @@ def _refuse_misfit(saved: Mapping[str, Any], intake: Intake) -> None:
     both = _groups(intake), saved["groups"]
     ours, theirs = ({name: shape for group in groups for name, shape in group.items()} for groups in both)
     for name in ours | theirs:
-        if ours.get(name) != theirs.get(name):
+        if name in ours and name in theirs and theirs[name] is None:  # it was still lazy, and so had no state
+            continue
+        if name in ours and name in theirs and ours[name] is None:
+            raise CheckpointError(f"The parameter {name} is still lazy. Load the model's state before the optimizer's.")
+        if ours.get(name, "absent") != theirs.get(name, "absent"):
             raise CheckpointError(
                 f"The checkpoint is from another model: the parameter {name} is "
                 f"{theirs.get(name, 'absent')} there and {ours.get(name, 'absent')} here."
             )
-    if both[0] != both[1]:
+    if [set(group) for group in both[0]] != [set(group) for group in both[1]]:
         here, there = ([list(group) for group in groups] for groups in both)
         raise CheckpointError(f"The checkpoint has other parameter groups: {there} there and {here} here.")
 
 
-def _groups(intake: Intake) -> list[dict[str, list[int]]]:
-    return [{name: list(intake.subject.parameters[name].shape) for name in names} for names in intake.names]
+def _groups(intake: Intake) -> list[dict[str, list[int] | None]]:
+    shapes = {name: None if is_lazy(each) else list(each.shape) for name, each in intake.subject.parameters.items()}
+    return [{name: shapes[name] for name in names} for names in intake.names]
 
 
 def _size(state: Any) -> int:

@@ -1,18 +1,22 @@
 """The model under optimization, and the settings of torch that its evaluations need."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
+from kfac_family.buffers import save_buffers
 from kfac_family.ranks import Ranks
 from kfac_family.vectors import Vector, working_like
 
+OUTSIDE = "(outside the model)"
 DATA_PARALLEL = "nn.DataParallel runs the layers in threads that the optimizer cannot watch. Use DDP, with torchrun."
 
 
@@ -32,26 +36,70 @@ class Subject:
             model = model.module if isinstance(model, DistributedDataParallel) else model.get_submodule("_orig_mod")
         self.model = model
         self.parameters: Vector = {}
+        self.unready = True  # whether parameters may still be lazy, or on the meta device
+        self._left_out: set[str] = set()  # the model's parameters that were not chosen
+        self._members: list[tuple[Mapping[str, object], str, object]] = []
 
     def include(self, parameters: Iterable[Tensor]) -> list[str]:
         """Take on more parameters, and return their names."""
         known = {id(tensor): name.replace("_orig_mod.", "") for name, tensor in self.model.named_parameters()}
         named: Vector = {}
         for tensor in parameters:
-            name = known.get(id(tensor), f"(outside the model) {len(self.parameters) + len(named)}")
+            name = known.get(id(tensor), f"{OUTSIDE} {len(self.parameters) + len(named)}")
             if any(hasattr(tensor, mark) for mark in ("placements", "_fsdp_flattened", "_is_flat_param")):
                 raise ValueError(f"{name} is sharded (FSDP or DTensor). Factors need whole parameters: use DDP.")
-            if tensor.is_complex():
+            if tensor.dtype.is_complex:
                 raise ValueError(f"{name} is complex. Only real parameters are supported.")
             named[name] = tensor
         self.parameters = self.parameters | named
+        self.unready, self._left_out = True, set(known.values()) - self.parameters.keys()
+        self._note_members()
         return list(named)
+
+    def has_lazy_modules(self) -> bool:
+        return any(map(is_lazy, chain(self.model.parameters(), self.model.buffers())))
+
+    def check_parameters(self) -> None:
+        """Raise if the parameters are not, or are no longer, those that the model computes with."""
+        if self.unready:
+            for name, tensor in self.parameters.items():
+                if tensor.is_meta:
+                    raise ValueError(
+                        f"The optimizer was built while {name} was on the meta device. to_empty() and "
+                        "load_state_dict(assign=True) make new parameters, so build the optimizer after them."
+                    )
+            self.unready = self.has_lazy_modules()
+        for members, name, member in self._members:
+            if name not in members or members[name] is not member:
+                self._refuse_replaced()
+                self._note_members()
+                break
+
+    def _refuse_replaced(self) -> None:
+        present = {id(tensor): (name, tensor) for name, tensor in self.model.named_parameters()}
+        gone = [name for name, each in self.trainable().items() if id(each) not in present and OUTSIDE not in name]
+        own = set(map(id, self.parameters.values()))
+        for name, tensor in (each for key, each in present.items() if gone and key not in own):
+            if tensor.requires_grad and name.replace("_orig_mod.", "") not in self._left_out:
+                raise ValueError(
+                    f"The optimizer holds a parameter {gone[0]} that has since been replaced, so the model's {name} "
+                    "would never train. Build the optimizer again after load_state_dict(assign=True), to_empty(), "
+                    "weight_norm or a change of layers."
+                )
+
+    def _note_members(self) -> None:
+        """Where each module and parameter sits. Comparing these is far quicker than a walk over the model."""
+        tables = (table for module in self.model.modules() for table in (module._parameters, module._modules))
+        self._members = [(table, name, member) for table in tables for name, member in table.items()]
 
     def trainable(self) -> Vector:
         return {name: tensor for name, tensor in self.parameters.items() if tensor.requires_grad}
 
     def like(self) -> Tensor:
         return working_like(self.parameters.values())
+
+    def has_gradient(self) -> bool:
+        return any(tensor.grad is not None for tensor in self.parameters.values())
 
     def take_gradients(self) -> Vector:
         """Remove the gradients from the parameters, and return them."""
@@ -66,21 +114,7 @@ class Subject:
 
     def save_buffers(self) -> Callable[[], None]:
         """Return a function that puts running statistics and other buffers back as they are now."""
-        held = [
-            (module._buffers, name, buffer)
-            for module in self.model.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None and not nn.parameter.is_lazy(buffer)
-        ]
-        copies = [buffer.detach().clone() for _, _, buffer in held]
-
-        def restore() -> None:
-            for (buffers, name, buffer), copy in zip(held, copies, strict=True):
-                # Through .data, because a retained graph would take a new version for a changed value.
-                buffer.data.copy_(copy)
-                buffers[name] = buffer
-
-        return restore
+        return save_buffers(self.model)
 
     def save_randomness(self) -> Callable[[], None]:
         """Return a function that puts the global random streams back as they are now."""
