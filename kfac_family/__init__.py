@@ -34,6 +34,7 @@ from kfac_family.steps.bounds import ChangeLimit, NormConstraint, TrustRegion
 from kfac_family.steps.rules import Averaging, Backtracking, Grafting, Momentum, QuadraticModel, StepRule
 from kfac_family.steps.solvers import ConjugateGradient, Direct, Solver
 from kfac_layers import ADAPTERS, Columns, adapter, mark_loss
+from kfac_layers.reduction import as_mean, as_sum
 
 __version__ = "0.1.0"
 
@@ -111,6 +112,8 @@ __all__ = [
     "Undamped",
     "Undivided",
     "adapter",
+    "as_mean",
+    "as_sum",
     "empirical_fisher",
     "fisher",
     "ggn",

@@ -1,30 +1,25 @@
 """The closures of one step, evaluated one at a time and combined as if the batch were whole."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from math import inf, isclose
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from kfac_family.buffers import keeping_versions, lending_buffers
 from kfac_family.evaluation import Evaluation, evaluating
 from kfac_family.part import Need
 from kfac_family.precision import precision_as_now
-from kfac_family.ranks import Ranks
 from kfac_family.subject import Subject
 from kfac_family.tally import Tally
 from kfac_family.vectors import Vector
-from kfac_layers.reduction import Reduction, reduction_of
+from kfac_family.weighing import Chunk, Extent, is_empty, weight_of
+from kfac_layers.reduction import Reduction, summands_of
 
 Closure = Callable[[], Any]
 Closures = Closure | Iterable[Closure]
 Observer = Callable[[Evaluation, Tally], None]
-
-AMBIGUOUS_DIVISOR = """\
-Each chunk's (or rank's) loss is a sum over a number that is both twice its own count and the count of the whole \
-batch, so the losses could be meant to be averaged or added. For `sum / (2 * len(x))`, write `0.5 * sum / len(x)`. \
-For `sum / total`, write `sum / len(x)` or use reduction="mean": chunks are weighted by their sizes."""
 
 
 def as_chunks(closures: Closures) -> Iterator[Closure]:
@@ -41,49 +36,17 @@ def as_chunks(closures: Closures) -> Iterator[Closure]:
         raise ValueError("The sequence of closures is empty.")
 
 
-class Extent(NamedTuple):
-    """The reductions of all the chunks of a batch, on all ranks."""
-
-    chunks: float = 0
-    summed: float = 0  # how many of their losses are no means
-    terms: float = 0
-    divisor: float = 0  # the sum
-    halved: float = 0  # the part of it from sums over twice their count
-    least: float = inf
-    most: float = 0
-
-    @classmethod
-    def of(cls, own: Sequence[Reduction], ranks: Ranks) -> "Extent":
-        return cls._joined(ranks.table(cls._joined(map(cls._of_one, own))))
-
-    @classmethod
-    def _of_one(cls, part: Reduction) -> "Extent":
-        divisor, summed = part.divisor, bool(part.divisor and not part.averages)
-        halved = divisor if summed and part.divides_by(2) else 0
-        return cls(1, summed, part.terms, divisor, halved, divisor or inf, divisor)
-
-    @classmethod
-    def _joined(cls, rows: Iterable[Sequence[float]]) -> "Extent":
-        *added, least, most = zip(cls(), *rows, strict=True)
-        return cls._make([*map(sum, added), min(least), max(most)])
-
-    @property
-    def halves_a_mean(self) -> bool:
-        """Whether all the chunks have one divisor, which is twice their count."""
-        return isclose(self.halved, self.divisor) and isclose(self.least, self.most)
-
-    def factor(self, average: bool) -> float:
-        """The factor by which the sum of `divisor * loss` over the chunks becomes the whole batch's loss."""
-        if not self.divisor:
-            return 0.0
-        average |= not self.summed or self.halves_a_mean or not isclose(self.least, self.most)
-        return 1 / (self.divisor if average else self.most)
-
-
 class Batch:
     """`differentiate` or `survey` evaluates the batch first; `replay` evaluates it again."""
 
-    def __init__(self, subject: Subject, closures: Closures, needs: Need = Need.NOTHING) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        closures: Closures,
+        needs: Need = Need.NOTHING,
+        buffers: Callable[[], None] | None = None,
+    ) -> None:
+        """`buffers` is what `subject.save_buffers()` would return, if the caller has that already."""
         self.subject, self.needs = subject, needs
         self.closures: Iterable[Closure] = as_chunks(closures)
         self.like = subject.like()
@@ -93,14 +56,16 @@ class Batch:
         self.extent = Extent()
         self._loss_scale: Tensor | None = None
         self._precision = precision_as_now(self.like.device)
-        self._rewind = subject.save_randomness() if needs else None
+        # What brings back the start of the first evaluation.
+        self._rewinds = (subject.save_randomness(), buffers or subject.save_buffers()) if needs else ()
 
     @classmethod
     def recorded(
         cls, subject: Subject, weights: Mapping[Closure, float], needs: Need, loss_scale: Tensor | None
     ) -> "Batch":
         """A batch that the user's own loop has evaluated, ready to be replayed."""
-        batch = cls(subject, (), needs)
+        batch = cls(subject, ())
+        batch.needs = needs  # each closure goes back to the start of its own block
         batch.closures, batch.weights, batch._loss_scale = list(weights), list(weights.values()), loss_scale
         subject.ranks.prepare_for_replays()
         if Need.CURVATURE in needs and len(weights) == 1:
@@ -124,13 +89,13 @@ class Batch:
                 loss.backward()
             return _require_loss(loss, any(tensor.grad is not None for tensor in subject.parameters.values()))
 
-        own: list[Reduction] = []
+        own: list[Chunk] = []
         total: Vector = {}
 
         def visit(evaluation: Evaluation) -> None:
             if len(own) == len(losses):  # a closure may call backward() more than once
                 whole = alone and subject.ranks.size == 1
-                own.append(Reduction() if whole else _reduction(evaluation))
+                own.append([Reduction()] if whole else summands_of(evaluation.loss))
                 if len(own) > len(earlier):
                     self._weigh(own)
                     self._hand_over(total)
@@ -142,8 +107,9 @@ class Batch:
         for closure in earlier:
             with subject.ranks.unsynchronised():
                 losses.append(self._evaluate(closure, wanted, visit, required=True))
-            for name, gradient in subject.take_gradients().items() if own[-1].divisor else ():
-                gradient = gradient.to_dense().to(self.like.dtype) * own[-1].divisor
+            divisor = weight_of(own[-1])
+            for name, gradient in subject.take_gradients().items() if divisor else ():
+                gradient = gradient.to_dense().to(self.like.dtype) * divisor
                 total[name] = total[name].add_(gradient) if name in total else gradient
             subject.take_gradients()
         losses.append(self._evaluate(last, wanted, visit, required=bool(earlier)))
@@ -151,27 +117,27 @@ class Batch:
             return None
         if self.needs:
             subject.ranks.prepare_for_replays()
-        self.tally.settle(self._factor)
+        self.tally.settle(self.extent.factor)
         return self._combine(losses)
 
     def survey(self, wanted: Collection[str], observe: Observer, average: bool = False) -> Any:
         """Evaluate without any effect on gradients, buffers or random streams, and return the loss."""
-        own: list[Reduction] = []
+        own: list[Chunk] = []
         losses: list[Any] = []
         if self.needs:
             self.closures = list(self.closures)
 
         def visit(evaluation: Evaluation) -> None:
             if len(own) == len(losses):
-                own.append(_reduction(evaluation))
+                own.append(summands_of(evaluation.loss))
             self._keep(evaluation)
             self._observe(evaluation, own[-1], observe)
 
-        with self._without_trace():
+        with self._without_trace(), lending_buffers(self.subject.model) if self._may_keep else nullcontext():
             for closure in self.closures:
                 losses.append(self._evaluate(closure, wanted, visit, required=True))
         self._weigh(own, average)
-        self.tally.settle(self._factor)
+        self.tally.settle(self.extent.factor)
         return self._combine(losses)
 
     def replay(self, wanted: Collection[str] = (), observe: Observer | None = None) -> tuple[Tensor, Tally]:
@@ -185,12 +151,24 @@ class Batch:
                 observe(evaluation, tally)
 
         losses = []
-        with self._without_trace():
+        with keeping_versions(self.subject.model) if self.kept else nullcontext(), self._without_trace():
             for closure, tally.weight in zip(self.closures, self.weights, strict=True):
                 losses.append(self._evaluate(closure, wanted, visit, required=True))
         # Products ignore the loss, and a rank that kept its graph is not here to add it up.
         for_products = observe is not None and not wanted
         return self.like if for_products else self._combine(losses), tally
+
+    def initialise(self) -> None:
+        """Have lazy modules draw their weights now. In the first evaluation, that would shift its random numbers."""
+        subject = self.subject
+        self.closures = list(self.closures)
+        with ExitStack() as stack:
+            stack.callback(subject.save_buffers())
+            stack.callback(subject.put_gradients, subject.take_gradients())
+            stack.enter_context(subject.ranks.unsynchronised(buffers=True))
+            for closure in self.closures:
+                if subject.has_lazy_modules():
+                    self._evaluate(closure, (), lambda evaluation: None, required=False)
 
     def stand_for(self, whole: "Batch") -> None:
         """Scale a subsample's loss to the size of the whole batch's, which differs where the loss is a sum."""
@@ -200,31 +178,31 @@ class Batch:
             self.tally.settle(ratio)
 
     def _total_weight(self) -> float:
-        return self._factor * self.extent.terms
+        return self.extent.factor * self.extent.terms
 
-    def _observe(self, evaluation: Evaluation, reduction: Reduction, observe: Observer) -> None:
-        self.tally.weight = reduction.divisor
-        if reduction.divisor:  # a chunk whose labels are all ignored says nothing
+    def _observe(self, evaluation: Evaluation, chunk: Chunk, observe: Observer) -> None:
+        self.tally.weight = weight_of(chunk)
+        if not is_empty(chunk):
             observe(evaluation, self.tally)
 
+    @property
+    def _may_keep(self) -> bool:
+        return Need.CURVATURE in self.needs and isinstance(self.closures, list) and len(self.closures) == 1
+
     def _keep(self, evaluation: Evaluation) -> bool:
-        keep = Need.CURVATURE in self.needs and isinstance(self.closures, list) and len(self.closures) == 1
         # Keeping a checkpointed graph would defeat its purpose, and each product computes it again anyway.
-        keep = keep and not evaluation.recomputes
+        keep = self._may_keep and not evaluation.recomputes
         if keep:
             self.kept.append(evaluation)
         return keep
 
-    def _weigh(self, own: list[Reduction], average: bool = False) -> None:
-        self.extent = Extent.of(own, self.subject.ranks)
-        if not average and self.extent.halves_a_mean and any(part.divides_by(self.extent.summed) for part in own):
-            raise ValueError(AMBIGUOUS_DIVISOR)
-        self._factor = self.extent.factor(average)
-        self.weights = [1.0] if self.extent.chunks == 1 else [part.divisor * self._factor for part in own]
+    def _weigh(self, own: list[Chunk], average: bool = False) -> None:
+        extent = self.extent = Extent.of(own, self.subject.ranks, average)
+        self.weights = [1.0] if extent.chunks == 1 else [weight_of(chunk) * extent.factor for chunk in own]
 
     def _hand_over(self, total: Vector) -> None:
         """Put the earlier chunks' gradient in `.grad`, so that the last backward pass completes and shares it."""
-        factor, parameters = self._factor * self.subject.ranks.size, self.subject.parameters
+        factor, parameters = self.extent.factor * self.subject.ranks.size, self.subject.parameters
         self.subject.put_gradients(
             {name: torch.empty_like(parameters[name]).copy_(total.pop(name).mul_(factor)) for name in list(total)}
         )
@@ -269,15 +247,10 @@ class Batch:
             # A closure may clear or clip gradients, which must not reach the real ones.
             stack.callback(subject.put_gradients, subject.take_gradients())
             stack.enter_context(subject.ranks.unsynchronised(buffers=True))
-            if self._rewind is not None:
-                self._rewind()
+            for rewind in self._rewinds:
+                rewind()
             torch.clear_autocast_cache()  # it holds casts of the earlier weights
             yield
-
-
-def _reduction(evaluation: Evaluation) -> Reduction:
-    reduction = reduction_of(evaluation.loss)
-    return reduction if reduction.terms else Reduction(0.0, True, 0.0)  # an empty sum weighs nothing either
 
 
 def _is_loss(loss: Any) -> bool:

@@ -1,9 +1,12 @@
 """The few collective calls that keep data-parallel ranks identical. With one process they do nothing."""
 
 import hashlib
+import json
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from inspect import currentframe
+from traceback import walk_stack
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +16,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 Key = TypeVar("Key", bound=Hashable)
+
+MESSAGE_BYTES = 512
 
 
 class Ranks:
@@ -51,7 +56,12 @@ class Ranks:
         if not self.unwrapped:
             return nullcontext()
         self._searched = True
-        return register_module_forward_pre_hook(partial(self._notice, set(map(id, parameters))))
+        notice = partial(self._notice, set(map(id, parameters)))
+        # Lightning's training_step, with its manual optimization, runs inside the wrapper's call.
+        for frame, _ in walk_stack(currentframe()):
+            if frame.f_globals.get("__name__") == DistributedDataParallel.__module__ and "self" in frame.f_locals:
+                notice(frame.f_locals["self"], ())
+        return register_module_forward_pre_hook(notice)
 
     def _notice(self, parameters: set[int], module: nn.Module, inputs: Any) -> None:
         is_new = isinstance(module, DistributedDataParallel) and module not in self.wrappers
@@ -93,22 +103,30 @@ class Ranks:
         for wrapper in self.wrappers:
             wrapper.reducer._rebuild_buckets()
 
-    def table(self, row: Sequence[float]) -> list[list[float]]:
-        """Each rank's few numbers, in the order of the ranks, in one call."""
+    def exchange(self, own: Any) -> list[Any]:
+        """Each rank's nested lists of numbers, in the order of the ranks. Short ones take one call."""
         if self.size == 1:
-            return [list(row)]
-        rows = torch.zeros(self.size, len(row), dtype=torch.float64)
-        rows[self.index] = torch.tensor(row, dtype=torch.float64)
+            return [own]
+        message = json.dumps(own, separators=(",", ":")).encode()
+        rows = self._table(len(message).to_bytes(4) + message, MESSAGE_BYTES)
+        lengths = [int.from_bytes(row[:4]) for row in rows]
+        rows = [row[4:] for row in rows] if max(lengths) + 4 <= MESSAGE_BYTES else self._table(message, max(lengths))
+        return [json.loads(row[:length]) for row, length in zip(rows, lengths, strict=True)]
+
+    def _table(self, own: bytes, width: int) -> list[bytes]:
+        """The first `width` bytes of each rank, in one call."""
+        rows = torch.zeros(self.size, width, dtype=torch.uint8, device="cpu")
+        rows[self.index] = torch.frombuffer(bytearray(own[:width].ljust(width)), dtype=torch.uint8)
         rows = rows.to(self.wrappers[0].device)
         dist.all_reduce(rows, group=self.wrappers[0].process_group)
-        return rows.tolist()
+        return [row.tobytes() for row in rows.cpu().numpy()]
 
     def gather(self, items: frozenset[Key]) -> list[frozenset[Key]]:
         """The ranks' sets of descriptions. They are mostly alike, and then only a digest is sent."""
         if self.size == 1:
             return [items]
-        digest = hashlib.blake2b(repr(sorted(map(repr, items))).encode(), digest_size=6).digest()  # fits a float64
-        if len({row[0] for row in self.table([int.from_bytes(digest)])}) == 1:
+        digest = hashlib.blake2b(repr(sorted(map(repr, items))).encode(), digest_size=8).digest()
+        if len(set(self._table(digest, len(digest)))) == 1:
             return [items]
         everyone = [items] * self.size
         dist.all_gather_object(everyone, items, group=self.wrappers[0].process_group)

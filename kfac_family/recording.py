@@ -1,13 +1,15 @@
 """What `record()` gathers for the next step of an ordinary training loop."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 
 from kfac_family.batch import Batch, Closure, Observer
 from kfac_family.curvature.blocks import Blocks
@@ -16,7 +18,8 @@ from kfac_family.part import Need
 from kfac_family.precision import precision_as_now
 from kfac_family.subject import Subject
 from kfac_family.tally import Tally
-from kfac_layers.reduction import Reduction, reduction_of
+from kfac_family.weighing import is_empty, rank_shares, speaker
+from kfac_layers.reduction import Reduction, summands_of
 
 
 class Plan(NamedTuple):
@@ -33,6 +36,7 @@ class Pass:
 
     loss: Tensor
     reduction: Reduction
+    empty: bool  # whether its labels are all ignored
     again: Closure | None  # evaluates its whole `record()` block again
     weight: float = 1.0  # this rank's share
 
@@ -53,6 +57,10 @@ class Recording:
         self._drawn = False
         self.discard()
 
+    @property
+    def watching(self) -> bool:
+        return self._open is not None
+
     def discard(self) -> None:
         """Forget the backward passes so far."""
         self.complete = False
@@ -63,7 +71,10 @@ class Recording:
     @contextmanager
     def watch(self, plan: Callable[[], Plan], closure: Closure | None) -> Iterator[None]:
         if self._open is not None:
-            raise RuntimeError("record() is already active. Its blocks follow each other, and do not nest.")
+            raise RuntimeError(
+                "record() is already active. Its blocks follow each other, and do not nest. "
+                "A trainer's callback opens one for each batch, so use the callback or record(), not both."
+            )
         first = not self.complete
         if first:
             self.undo = [self.subject.save_buffers(), *([self._blocks.save_plan()] if self._blocks else [])]
@@ -71,14 +82,20 @@ class Recording:
         needs, wanted, _ = self.plan
         stack = self._open = ExitStack()
         try:
-            with stack:
+            # A step inside the block ends `stack`. The rest lasts, since other optimizers' blocks may nest in it.
+            with ExitStack() as lasting, stack:
                 if Need.CURVATURE in needs:  # replays must meet the same kernels, and so the same dropout
-                    stack.enter_context(self.subject.twice_differentiable())
+                    lasting.enter_context(self.subject.twice_differentiable())
                 if wanted or needs or self.subject.ranks.several:
-                    visit = partial(self._visit, plan, self._repeatable(closure) if closure and needs else None)
-                    stack.enter_context(evaluating(self.subject, wanted, visit))
+                    again = self._repeatable(closure, first) if closure and needs else None
+                    lasting.enter_context(torch.compiler.set_stance("force_eager"))
+                    stack.enter_context(
+                        _in_any_order(evaluating(self.subject, wanted, partial(self._visit, plan, again)))
+                    )
                 else:
-                    stack.callback(setattr, self, "complete", True)
+                    parameters = self.subject.parameters.items()
+                    held = {name: (ref(each), each._version) for name, p in parameters if (each := p.grad) is not None}
+                    stack.callback(self._note_new_gradients, held)
                 yield
         except BaseException:
             if first and self._open is stack:  # no earlier block, and no step, is lost by this
@@ -100,17 +117,27 @@ class Recording:
         self._settle(1 / self.subject.ranks.size)
         if not self.plan.needs:
             return None, None
-        passes = [each for each in self._passes if each.reduction.terms]
+        passes = [each for each in self._passes if not each.empty]
         weights = {each.again: each.weight for each in passes if each.again is not None}
         batch = Batch.recorded(self.subject, weights, self.plan.needs, self._loss_scale)
         total = sum((each.weight * each.loss for each in passes), batch.like.new_zeros(()))
         return self.subject.ranks.add_up([total])[0], batch
 
-    def _repeatable(self, closure: Closure) -> Closure:
+    def _note_new_gradients(self, held: dict[str, tuple[ref[Tensor], int]]) -> None:
+        for name, parameter in self.subject.parameters.items():
+            if (gradient := parameter.grad) is not None and (
+                name not in held or held[name][0]() is not gradient or held[name][1] != gradient._version
+            ):
+                self.complete = True
+                return
+
+    def _repeatable(self, closure: Closure, first: bool) -> Closure:
         rewind, precision = self.subject.save_randomness(), precision_as_now(self.subject.like().device)
+        restore_buffers = self.undo[0] if first else self.subject.save_buffers()
 
         def again() -> Any:
             rewind()
+            restore_buffers()
             with precision():
                 return closure()
 
@@ -121,29 +148,38 @@ class Recording:
         # Gradients that were cleared without a step, as when a GradScaler skips one, take their statistics along.
         if self.complete and not any(map(_has_gradient, parameters)):
             self.discard()
+        if self.plan.needs:
+            evaluation.refuse_hidden_layers()
+        summands = summands_of(evaluation.loss)
+        empty = is_empty(summands)
+        own = Pass(evaluation.loss.detach().reshape(()).to(self.subject.like()), speaker(summands), empty, again)
+        ours = any(evaluation.reaches(each) for each in parameters if each.requires_grad)
+        share = None
+        if ranks.size > 1 and ranks.synchronising:
+            everyone = ranks.exchange([ours, [each.reduction for each in (*self._unweighed, own)]])
+            if ours := any(reached for reached, _ in everyone):
+                share = rank_shares([[Reduction(*each) for each in passes] for _, passes in everyone])[ranks.index]
+                self._scale_gradients(share)
+        evaluation.schedule_backward(1.0 if share is None else share * ranks.size)  # DDP divides by the size
+        if not ours:  # another optimizer's loss
+            return
         if self._drawn and not self.complete:
             self.plan = self.plan._replace(observe=plan().observe)  # with its random numbers at their start
         self._drawn = True
-        loss = evaluation.loss.detach().reshape(()).to(self.subject.like())
-        self._unweighed.append(Pass(loss, reduction_of(evaluation.loss), again))
+        self._unweighed.append(own)
         self._loss_scale = evaluation.loss_scale
-        share = self._weigh_ranks() if ranks.size > 1 and ranks.synchronising else None
-        evaluation.schedule_backward(1.0 if share is None else share * ranks.size)  # DDP divides by the size
-        if self._unweighed[-1].reduction.terms and share != 0:  # a batch whose labels are all ignored says nothing
+        if not empty and share != 0:
             self.plan.observe(evaluation, self._unweighed_tally)
         if share is not None:
             self._settle(share)
         self.complete = True
 
-    def _weigh_ranks(self) -> float:
-        """Return this rank's share of the examples, and scale the gradient that it has gathered so far by it."""
-        own = sum(each.reduction.divisor for each in self._unweighed) / len(self._unweighed)
+    def _scale_gradients(self, share: float) -> None:
+        """Give the gradient that this rank has gathered so far its share of the whole."""
         ranks = self.subject.ranks
-        share = own / (sum(divisor for (divisor,) in ranks.table([own])) or 1.0)
         gradients = [tensor.grad for tensor in self.subject.parameters.values() if tensor.grad is not None]
         if gradients and share * ranks.size != 1:
             torch._foreach_mul_(gradients, share * ranks.size)
-        return share
 
     def _settle(self, share: float) -> None:
         self._unweighed_tally.settle(share)
@@ -151,6 +187,20 @@ class Recording:
         for each in self._unweighed:
             each.weight = share
         self._passes, self._unweighed = self._passes + self._unweighed, []
+
+
+@contextmanager
+def _in_any_order(context: AbstractContextManager[Any]) -> Iterator[None]:
+    """Enter a context whose torch function modes can end before those that were entered after them."""
+    depth = len(_get_current_function_mode_stack())
+    with ExitStack() as later, context:
+        own = _get_current_function_mode_stack()[depth:]
+        try:
+            yield
+        finally:
+            modes = _get_current_function_mode_stack()
+            for _ in modes[modes.index(own[-1]) + 1 :] if own and own[-1] in modes else ():
+                later.callback(_push_mode, _pop_mode())
 
 
 def _has_gradient(parameter: Tensor) -> bool:

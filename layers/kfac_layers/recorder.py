@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from kfac_layers.counts import Counts
 from kfac_layers.layout import Layout, Piece
 from kfac_layers.registry import Registry
 from kfac_layers.terms import Term
@@ -72,6 +73,7 @@ class Recorder(TorchFunctionMode):
         self.time_first: set[tuple[int, ...]] = set()  # leading shapes known to be (time, examples)
         self._names = {id(tensor): name for name, tensor in parameters.items() if tensor.requires_grad}
         self._wanted, self._on_backward = wanted, on_backward
+        self._counts = Counts()
         self._handlers = {function: entry.handle for entry in ADAPTERS.values() for function in entry.functions}
 
     def __torch_function__(
@@ -84,10 +86,10 @@ class Recorder(TorchFunctionMode):
         self.recomputes = self.recomputes or saving_is_hooked()
         handle = self._handlers.get(func)
         if handle is not None and torch.is_grad_enabled():
-            return handle(self, func, *args, **kwargs)
+            return self._counts.note(func, args, kwargs, handle(self, func, *args, **kwargs))
         if (func is Tensor.backward or func is torch.autograd.backward) and self._on_backward is not None:
             return self._divert_backward(self._on_backward, args[0], **kwargs)
-        result = func(*args, **kwargs)
+        result = self._counts.note(func, args, kwargs, func(*args, **kwargs))
         if func is torch.autograd.grad:
             self.derivatives += [tensor for tensor in result if tensor is not None and tensor.requires_grad]
         return result

@@ -1,38 +1,95 @@
-"""Reads from a loss's graph whether it is a mean, and what it was divided by."""
+"""Reads from a loss's graph the terms that it adds up, and what each was divided by."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections import deque
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from math import isclose, prod
+from math import isclose, isfinite, nan, prod
 from operator import mul
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-_TRANSPARENT = ("Add", "Sub", "Neg", "Clone", "Stack", "View", "Squeeze", "Unsqueeze", "ToCopy", "Reshape")
+from kfac_layers.counts import ORIGIN, TORCH_MEAN, Origin
+
+_DECLARED = "kfac_layers.declared"
+_RESHAPING = ("View", "Reshape", "ReshapeAlias", "UnsafeView")
+_TRANSPARENT = ("Add", "Sub", "Rsub", "Neg", "Clone", "Alias", "Stack", "Squeeze", "Unsqueeze", "ToCopy", *_RESHAPING)
+_HANDING_ON = ("_DDPSinkBackward", "BackwardHookFunctionBackward")  # each input to the result of its number
 _MASKING = ("Mul", "Where", "MaskedFill")
+_ELEMENTWISE = ("Add", "Sub", "Div", "MseLoss", "SmoothL1Loss", "HuberLoss", *_MASKING)
+_LOOKUPS = ("Embedding", "Index", "Gather", "Take", "Select", "Slice")
 _NONE, _MEAN = 0, 1  # how autograd stores a loss's reduction
 
 
-@dataclass(frozen=True)
-class Reduction:
-    """The loss is a sum of `terms` numbers over `divisor`, which grows with the batch if the loss `averages`."""
+def as_mean(loss: Tensor, count: float | Tensor) -> Tensor:
+    """Say that this chunk's or rank's loss is a mean over `count` examples or tokens, and return it.
+
+    The whole batch's loss is then the mean of the chunks' losses, weighted by their counts.
+    """
+    if not (isfinite(count := float(count)) and count >= 0):
+        raise ValueError(f"count is the number of examples or tokens in the chunk, not {count}.")
+    return _declare(loss, count)
+
+
+def as_sum(loss: Tensor) -> Tensor:
+    """Say that this chunk's or rank's loss adds to those of the others, just as it is, and return it."""
+    return _declare(loss, None)
+
+
+def _declare(loss: Tensor, count: float | None) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise ValueError("as_mean and as_sum take the loss as a tensor of one number.")
+    if torch.compiler.is_compiling():  # an evaluation whose graph is read runs eagerly
+        return loss
+    if (node := (loss := loss.clone()).grad_fn) is not None:
+        node.metadata[_DECLARED] = count  # type: ignore[index]
+    return loss
+
+
+class Reduction(NamedTuple):
+    """A summand of the loss: a sum of `terms` numbers over `divisor`, which is 0 for a mean over nothing."""
 
     divisor: float = 1.0
-    averages: bool = False
     terms: float = 1.0
-    multiples: tuple[float, ...] = ()  # its constant divisors over its numbers of examples, tokens or elements
+    size: float = 0.0  # the part of the divisor that is known to count the examples or tokens, if any is
+    repeats: float = 1.0  # how many means are added up in it
+    named: float = 0.0  # a length or a total that the divisor was computed from
+    counts: Sequence[float] = ()  # each way to count them, in an order that depends only on the loss's formula
+    doubts: Sequence[float] = ()  # numbers that may or may not have gone into the divisor as a count
+    additive: bool = True  # false for a function of a sum, such as a root or a ratio, and for an unknown reduction
+    penalty: bool = False  # whether it reads no data
+    averages: bool = False  # whether it looks like a mean, for uses that can do with a guess
 
-    def divides_by(self, multiple: float) -> bool:
-        """Whether the sum was divided by this multiple of a count."""
-        return _any_equal(self.multiples, (multiple,))
+
+class _Constant(NamedTuple):
+    ratio: float  # as a divisor
+    divides: bool
+    origin: Origin
 
 
-class _Summand(NamedTuple):
+class _Path(NamedTuple):
+    """What lies between the loss and a node."""
+
     node: Any
-    reduction: Reduction  # of everything between the node and the loss
-    divided_by: tuple[float, ...]  # those of the constants there that may be counts
+    output: int = 0  # which of its results
+    branch: Any = None  # the first reduction on the way, and the divisor above it
+    divisor: float = 1.0
+    terms: float = 1.0
+    size: float = 1.0
+    repeats: float = 1.0
+    constants: tuple[_Constant, ...] = ()
+    counts: tuple[float, ...] = ()
+    kept: tuple[float, ...] = ()  # totals of masks, and labels that are not ignored
+    hints: tuple[float, ...] = ()  # counts that prove nothing
+    mean: bool = False
+    in_torch_mean: bool = False
+    in_doubt: bool = False
+    normalised: bool = False  # by weights that add up to 1, which may hide a division by their total
+
+    @property
+    def reduced(self) -> bool:
+        return self.branch is not None
 
 
 def reduction_of(loss: Tensor) -> Reduction:
@@ -40,84 +97,205 @@ def reduction_of(loss: Tensor) -> Reduction:
 
     Penalties on the weights come last. Of the rest, torch's own loss functions come first, and then means.
     """
-    return min(
-        _summands(loss),
-        key=lambda each: (_is_penalty(each.node), not _is_loss(each.node), not each.reduction.averages),
-        default=_Summand(None, Reduction(), ()),
-    ).reduction
+    return _leading(_Path(loss.grad_fn, loss.output_nr))
 
 
-def _summands(loss: Tensor) -> Iterator[_Summand]:
+def _leading(root: _Path) -> Reduction:
+    found = _read(root, declared=False)
+    ranked = ((each.penalty, not _is_loss(path.node), not each.averages, at) for at, (path, each) in enumerate(found))
+    return found[min(ranked)[-1]][1] if found else Reduction()
+
+
+def summands_of(loss: Tensor) -> list[Reduction]:
+    """All the summands, those that were divided alike as one. Call before `backward()`."""
+    merged: dict[tuple[float, bool, bool, bool], Reduction] = {}
+    for _, each in _read(_Path(loss.grad_fn, loss.output_nr), declared=True):
+        key = (each.divisor, bool(each.size), each.additive, each.penalty)
+        if (known := merged.get(key)) is not None:
+            # Means over one example each, added up, may be a sum over the examples.
+            doubts = {*known.doubts, *each.doubts, *([each.divisor] if each.size == each.divisor == 1 else [])}
+            each = known._replace(
+                terms=known.terms + each.terms, repeats=known.repeats + each.repeats, doubts=tuple(doubts)
+            )
+        merged[key] = each
+    return list(merged.values())
+
+
+def _read(root: _Path, declared: bool) -> list[tuple[_Path, Reduction]]:
+    found = list(_walk(root, declared))
+    data = [len(found) == 1 or _reads_data(path.node) for path, _ in found]
+    # A parameter that is reduced along with the examples, as a log variance is, belongs to their sum or mean.
+    branches = {path.branch for (path, _), reads in zip(found, data, strict=True) if reads and path.branch}
+    return [  # in a model of bare parameters, data cannot be told from constants
+        (path, each._replace(penalty=any(data) and not reads and path.branch not in branches))
+        for (path, each), reads in zip(found, data, strict=True)
+    ]
+
+
+def _walk(root: _Path, declared: bool) -> Iterator[tuple[_Path, Reduction]]:
     # No recursion: a loss that was added up over time steps is as deep as they are many.
-    pending, seen = [_Summand(loss.grad_fn, Reduction(), ())] if loss.grad_fn else [], set()
+    pending, seen = [root] if root.node else [], set()
     while pending:
-        summand = pending.pop()
-        if summand.node in seen or _constant(summand.node) == 0:
+        path = pending.pop()
+        node = path.node
+        if (key := (node, path.output, path.branch or path.divisor)) in seen:
             continue
-        seen.add(summand.node)
-        below = _through(summand)
-        if below is None or _is_loss(summand.node):
-            yield below or summand
+        seen.add(key)
+        if declared and _DECLARED in node.metadata:
+            count = node.metadata[_DECLARED]
+            yield path, Reduction(1.0, _leading(_Path(node)).terms or 1.0) if count is None else _mean_over(count)
+            continue
+        constant = _constant(node)
+        if constant == 0:
+            if _name(node) == "Div":
+                yield path, _mean_over(0.0)
+            continue
+        path, below = _through(path._replace(in_torch_mean=True) if TORCH_MEAN in node.metadata else path, constant)
+        if below:
+            pending += [path._replace(node=child, output=output) for child, output in reversed(below)]
         else:
-            pending += [below._replace(node=child) for child, _ in reversed(_children(summand.node))]
+            yield path, _conclude(path)
 
 
-def _through(summand: _Summand) -> _Summand | None:
-    """Take in what the node itself does. None if it is no part of the reduction."""
-    node, above, divided_by = summand
-    name, children = _name(node), _children(node)
-    if not children:
-        return None
-    if (constant := _constant(node)) is not None:
+def _mean_over(count: float) -> Reduction:
+    return Reduction(count, count, count, averages=True)
+
+
+def _through(path: _Path, constant: float | None) -> tuple[_Path, list[tuple[Any, int]]]:
+    """Take in what the node itself does. Return the nodes below it in which the loss is linear."""
+    node, name = path.node, _name(path.node)
+    if not (below := _children(node)):
+        return path, []
+    if type(node).__name__ in _HANDING_ON:
+        return path, [edge for edge in node.next_functions[path.output :][:1] if edge[0] is not None]
+    if constant is not None:
         ratio = constant if name == "Div" else 1 / constant
-        # `0.5 * loss` and `1.0 * loss` are far more often weights than means over two examples or one.
-        counts = (ratio,) if name == "Div" or ratio > 2 else ()
-        return _Summand(node, replace(above, divisor=above.divisor * ratio), divided_by + counts)
-    size = prod(_shape(node))
-    if _is_loss(node) and node._saved_reduction == _NONE:
-        return summand
-    if _is_loss(node) or name in ("Mean", "Sum") or size == 1 < prod(_shape(*children[0])):
-        return summand._replace(reduction=_reduced(summand))
+        path = path._replace(divisor=path.divisor * ratio)
+        if path.in_torch_mean:  # torch's own division is by the count, and its other constants are not
+            counts = name == "Div" and not path.reduced
+            return path._replace(size=path.size * ratio, mean=True) if counts else path, below
+        origin = node.metadata.get(ORIGIN, Origin())
+        return path._replace(constants=(*path.constants, _Constant(ratio, name == "Div", origin))), below
+    if _is_loss(node):
+        if node._saved_reduction != _NONE:
+            path = _reduced(path, node)
+        return path._replace(kept=path.kept + _labels(node)) if not path.mean else path, []
+    if name in ("Mean", "Sum", "Nansum"):
+        return _reduced(path, node) if _shape(*_children(node)[0]) else path, below
+    if name == "Dot" and not path.reduced:
+        return _reduced(path, node)._replace(kept=tuple(float(each.sum()) for each in _fixed_operands(node))), []
+    if name == "Pow" and not path.reduced and getattr(below[0][0], "_saved_ord", nan) == node._saved_exponent:
+        return _reduced(path, below[0][0]), []
+    if name == "Stack" and not _shape(*_children(node)[0]):  # of the loss's terms, or of single examples
+        doubt = path.in_doubt or path.mean
+        return path._replace(terms=1.0, size=1.0, counts=(), branch=None, mean=False, in_doubt=doubt), below
+    if name in ("Mul", "Div") and len(below) == 2:  # a learned weight leaves the loss linear in the other factor
+        data = [edge for edge in below if _reads_data(edge[0])]
+        return path, data if len(data) == 1 and (name == "Mul" or data[0] is below[0]) else []
     if name in _MASKING:
-        return summand._replace(reduction=_masked(summand))
-    return summand if name in _TRANSPARENT or not _shape(node) else None
+        return path if path.mean else _masked(path), below
+    return path, below if name in _TRANSPARENT else []
 
 
-def _reduced(summand: _Summand) -> Reduction:
-    node, above, divided_by = summand
+def _reduced(path: _Path, node: Any) -> _Path:
     shape = _shape(*_children(node)[0])
     count = float(getattr(node, "_saved_total_weight", prod(shape) / max(1, prod(_shape(node)))))
     is_mean = _name(node) == "Mean" or (_is_loss(node) and node._saved_reduction == _MEAN)
     # The examples lie along the first axis. Autograd stores a negative axis as an unsigned number.
     axes = getattr(node, "_saved_dim", None) or (0,)
     over_examples = not isinstance(axes, tuple) or not {0, -len(shape), 2**64 - len(shape)}.isdisjoint(axes)
-    sizes = (count, *accumulate(shape, mul), prod(shape[:1]) * prod(shape[2:]))
-    averages = over_examples and (is_mean or _any_equal(divided_by, sizes))
-    return Reduction(
-        above.divisor * (count if is_mean else 1),
-        above.averages or averages,
-        above.terms * count,
-        above.multiples + (_multiples(divided_by, sizes) if over_examples else ()),
+    repeats = path.terms / (path.size or 1.0)  # of the sums above this node
+    scale, branch = count if is_mean else 1, path.branch or (node, path.divisor)
+    path = path._replace(divisor=path.divisor * scale, size=path.size * scale, terms=path.terms * count, branch=branch)
+    if not over_examples:
+        return path
+    if is_mean:
+        return path._replace(mean=True, in_doubt=False, repeats=repeats, counts=(count, *shape[:1]))
+    counts = (count, *accumulate(shape, mul), prod(shape[:1]) * prod(shape[2:]))
+    # In `losses.sum(0).mean()`, either axis could be that of the examples.
+    mean = path.mean and path.in_torch_mean
+    return path._replace(
+        counts=counts, hints=(_unflattened(node),), mean=mean, in_doubt=path.in_doubt or path.mean > mean
     )
 
 
-def _masked(summand: _Summand) -> Reduction:
-    """A weighted sum over the sum of its weights, as in `(losses * mask).sum() / mask.sum()`, is a mean."""
-    node, above, divided_by = summand
-    for mask in _masks(node) if divided_by else ():
+def _unflattened(node: Any) -> float:
+    """The number of sequences, if the rows that the node reduces are their tokens."""
+    edge = _children(node)[0]
+    rows = _shape(*edge)[:1]
+    while (children := _children(edge[0])) and (shape := _shape(*children[0])):
+        if shape[:1] != rows:
+            return shape[0] if _name(edge[0]) in _RESHAPING else 0
+        edge = children[0]
+    return 0
+
+
+def _labels(node: Any) -> tuple[float, ...]:
+    if not hasattr(node, "_saved_ignore_index"):
+        return ()
+    if node._saved_reduction != _NONE:
+        return (float(node._saved_total_weight),)
+    ignored = node._saved_ignore_index
+    return (float((node._saved_target != (ignored - 2**64 if ignored >= 2**63 else ignored)).sum()),)
+
+
+def _masked(path: _Path) -> _Path:
+    for mask in _masks(path.node):
         total = float(mask.sum())
-        if total == 0 and min(divided_by) <= 1:  # nothing is kept, and the count was clamped
-            return Reduction(0.0, True, 0.0)
-        sizes = (total, total * prod(_shape(node)) / max(1, mask.numel()))
-        if _any_equal(divided_by, sizes):
-            return replace(above, averages=True)
-        above = replace(above, multiples=above.multiples + _multiples(divided_by, sizes))
-    return above
+        path = path._replace(kept=(*path.kept, total, total * prod(_shape(path.node)) / max(1, mask.numel())))
+        path = path._replace(normalised=path.normalised or (mask.is_floating_point() and _among(total, (1,))))
+    return path
 
 
-def _multiples(divided_by: tuple[float, ...], sizes: tuple[float, ...]) -> tuple[float, ...]:
-    # `sum / 2` is far more often half a sum than half a mean over one example.
-    return tuple(value / size for value in divided_by if value > 2 for size in sizes if size)
+def _conclude(path: _Path) -> Reduction:
+    """Decide which of the constants is a count, and which could be."""
+    counts = (*path.counts, *path.kept)
+    mean, size, looks_like_a_mean = path.mean, path.size, False
+    named, doubts = 0.0, [path.divisor] if path.in_doubt or path.normalised else []
+    for ratio, divides, origin in path.constants:
+        if not mean and 0 in path.kept and divides and ratio <= 1 and (origin.total or not any(origin.lengths)):
+            return _mean_over(0.0)  # nothing is kept, and the count was clamped
+        total = (ratio if divides else 1 / ratio,) if origin.total else ()
+        lengths = total or origin.lengths
+        if not mean and len(lengths) == 1 and _is_multiple(ratio, lengths[0], counts):
+            named = lengths[0]
+            if _among(named, counts) or _among(ratio, counts) or (total and _among(named / 2, counts)):
+                mean, size = True, size * ratio
+                continue
+        if mean:
+            doubts += [length for length in lengths if _among(length, counts)]
+        else:
+            doubts += [*lengths, *origin.widths]
+            if not _among(ratio, lengths) and not (origin.literal and ratio <= 2):  # nobody means 0.5 as 1 / len(x)
+                suspects = (ratio, ratio / 2, *origin.earlier)
+                doubts += [count for count in (*counts, *path.hints) if count and _among(count, suspects)]
+            # `0.5 * loss` and `1.0 * loss` are far more often weights than means over two examples or one.
+            looks_like_a_mean |= _among(ratio, counts) and (divides or ratio > 2)
+    if mean and not path.mean:  # one constant is the count, so the others are in doubt only if they read it too
+        others = [each.origin.lengths for each in path.constants if each.origin.lengths]
+        doubts = [named] if sum(_among(named, lengths) for lengths in others) > 1 else []
+    return Reduction(
+        path.divisor,
+        path.terms,
+        size if mean else 0.0,
+        path.repeats,
+        named,
+        (*path.hints, *counts),
+        tuple(doubts),
+        path.reduced,
+        averages=mean or looks_like_a_mean or (path.in_doubt and path.divisor > 1),
+    )
+
+
+def _is_multiple(ratio: float, length: float, counts: Sequence[float]) -> bool:
+    """Whether a divisor is a whole multiple of a length, and not its square."""
+    if not (length and isfinite(multiple := ratio / length) and _among(multiple, (max(1, round(multiple)),))):
+        return False
+    return multiple < 2.5 or not _among(multiple, (length,)) or _among(ratio, counts)
+
+
+def _among(value: float, others: Sequence[float]) -> bool:
+    return any(isclose(value, other, rel_tol=1e-6) for other in others)
 
 
 def _masks(node: Any) -> list[Tensor]:
@@ -129,29 +307,40 @@ def _masks(node: Any) -> list[Tensor]:
     return [] if when_true and when_false else [node._saved_condition == when_true]
 
 
-def _is_penalty(node: Any) -> bool:
-    """Whether the node is an elementwise function of a parameter."""
-    edge = _children(node)[0] if _is_loss(node) else (node, 0)
-    while (children := _children(edge[0])) and _shape(*children[0]) == _shape(*edge):
-        edge = children[0]
-    return not children
-
-
-def _any_equal(values: tuple[float, ...], others: tuple[float, ...]) -> bool:
-    return any(isclose(value, other, rel_tol=1e-6) for value in values for other in others)
+def _reads_data(root: Any) -> bool:
+    """Whether anything went into the node but parameters, and constants of their own shapes."""
+    pending, seen = deque([root]), {root}
+    while pending:
+        node = pending.popleft()
+        name, children = _name(node), _children(node)
+        if name.startswith(_LOOKUPS) or (
+            not children and not isinstance(getattr(node, "variable", None), nn.Parameter)
+        ):
+            return True
+        if len(children) < len(node.next_functions) and (
+            name not in _ELEMENTWISE or prod(_shape(*children[0])) < prod(_shape(node))
+        ):
+            return True
+        new = {child for child, _ in children} - seen
+        seen |= new
+        pending += new
+    return False
 
 
 def _constant(node: Any) -> float | None:
     """The size of the fixed number by which the node multiplies or divides, if that is what it does."""
-    for operand in _fixed_operands(node) if _name(node) in ("Mul", "Div") else ():
-        if operand.ndim == 0:
+    name = _name(node)
+    if name not in ("Mul", "Div") or len(_children(node)) > 1 or (name == "Div" and not node.next_functions[0][0]):
+        return None
+    for operand in _fixed_operands(node):
+        if operand.ndim == 0 or (operand.numel() == 1 and not _shape(*_children(node)[0])):
             # `float` fails on a saved Python number under a dispatch mode.
-            return abs(float(cast(float, operand.tolist())))
+            return abs(float(cast(float, (operand.reshape(()) if operand.ndim else operand).tolist())))
     return None
 
 
 def _fixed_operands(node: Any) -> list[Tensor]:
-    saved = (getattr(node, name, None) for name in ("_saved_other", "_saved_self"))
+    saved = (getattr(node, name, None) for name in ("_saved_other", "_saved_self", "_saved_tensor"))
     operands = (
         torch.tensor(value, dtype=torch.float64) if isinstance(value, int | float) else value for value in saved
     )

@@ -74,6 +74,31 @@ def summed_loss_and_an_empty_share(method):
     return team
 
 
+def hand_written_means(method):
+    """Over equal shares, and then in so many chunks that their description takes a second message."""
+    team = Team(method)
+
+    def loss(x, y):
+        return team.closure(x, y, reduction="sum")() / len(x)
+
+    x, y = team.share(0, {1: [12], 2: [6, 6], 3: [4, 4, 4]})
+    team.step(partial(loss, x, y))
+    x, y = team.share(1, {1: [12], 2: [11, 1], 3: [1, 10, 1]})
+    team.step([partial(loss, *each) for each in zip(x.split(1), y.split(1), strict=True)])
+    x, y = team.share(2)
+    team.step(lambda: kf.as_sum(team.closure(x, y)() * len(x) / 12))
+    return team
+
+
+def recorded_weights_of_the_users_own(method):
+    """Every rank has the same batch and a factor of its own, whose mean is 1."""
+    team = Team(method)
+    with team.optimizer.record():
+        (2 * (team.rank + 1) / (team.size + 1) * team.closure(*batch(0))()).backward()
+    team.optimizer.step()
+    return team
+
+
 def recorded_accumulation(method):
     team = Team(method, bare=True)
     for index in STEPS:
@@ -104,6 +129,43 @@ def a_branch_on_one_rank(method):
         rare = (torch.arange(12) >= (12 if index == 2 else 8)).split(SHARES[team.size])[team.rank]
         x, y = team.share(index)
         team.step(lambda x=x, y=y, rare=rare: F.cross_entropy(team.model(x, rare), y))
+    return team
+
+
+class WithItsLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp()
+
+    def forward(self, x, y):
+        return (outputs := self.net(x)), F.cross_entropy(outputs, y)
+
+
+def a_loss_inside_the_wrapper(method):
+    team = Team(method, WithItsLoss, wrapping={"find_unused_parameters": True})
+    team.step(lambda: team.model(*team.share(0))[1])
+    return team
+
+
+class WithItsLoop(WithItsLoss):
+    def forward(self, loop):
+        loop()
+
+
+def recorded_inside_the_wrapper(method):
+    """As under Lightning's manual optimization, which readies the reducer itself."""
+    team = Team(method, WithItsLoop, bare=True)
+    x, y = team.share(0)
+
+    def loop():
+        with team.optimizer.record():
+            loss = F.cross_entropy(team.module.net(x), y)
+            if team.size > 1:
+                team.model.reducer.prepare_for_backward([])
+            loss.backward()
+        team.optimizer.step()
+
+    team.model(loop)
     return team
 
 
@@ -144,9 +206,13 @@ EXACT = {
         (chunks_on_the_bare_module, METHODS),
         (summed_loss_and_an_empty_share, METHODS),
         (recorded_accumulation, METHODS),
+        (hand_written_means, ["kfac", "kfac-paper"]),
+        (recorded_weights_of_the_users_own, ["kfac-paper", "kfac"]),
         (a_branch_on_one_rank, METHODS),
         (a_nan_on_one_rank, METHODS),
         (a_warm_start_and_a_resume, METHODS),
+        (a_loss_inside_the_wrapper, ["kfac", "newton-cg"]),
+        (recorded_inside_the_wrapper, ["kfac", "kfac-paper"]),
         (curvature_on_a_subsample, ["newton-cg", "newton-cg-paper"]),
     ]
 }
@@ -171,11 +237,16 @@ def refusals():
         team.optimizer.warm_start(lambda: F.cross_entropy(team.module(batch(0)[0]), batch(0)[1]))
         team.train()
 
+    def a_constant_that_could_be_the_count():
+        team = Team("kfac")
+        team.step(lambda: 0.125 * team.closure(*batch(team.rank), reduction="sum")())
+
     messages = []
     for attempt in (
         lambda: kf.KFAC(fully_shard(mlp(), mesh=dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),)))),
         lambda: Team("kfac", wrapping={"static_graph": True}),
         warm_start_without_the_wrapper,
+        a_constant_that_could_be_the_count,
     ):
         try:
             attempt()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kfac_family.ranks import share_out
+from kfac_family.ranks import MESSAGE_BYTES, share_out
 from loops.harness import EXAMPLES, accuracy_in, assert_identical
 from loops.ranks import EXACT, WIDTHS, pairs
 
@@ -76,7 +76,8 @@ def test_replays_do_not_hold_back_the_broadcast_of_buffers(results):
 
 def test_what_cannot_work_is_refused_on_every_rank(results):
     for rank in (rank for ranks in results.values() for rank in ranks):
-        sharded, static, apart = rank["refusals"]
+        sharded, static, apart, in_doubt = rank["refusals"]
+        assert "averaged or added" in in_doubt
         assert "FSDP" in sharded
         assert "static_graph" in static
         assert "warm start ran outside" in apart
@@ -84,7 +85,7 @@ def test_what_cannot_work_is_refused_on_every_rank(results):
 
 @pytest.mark.parametrize("size", SIZES)
 def test_the_traffic_is_that_of_the_documented_formulas(results, size):
-    sizes, digest, loss = 7 * size, size, 1
+    sizes, digest, loss = MESSAGE_BYTES // NUMBER * size, size, 1
     squares = sum(a * a + g * g for a, g in LAYERS)
     sums = sum(a + g + 1 for a, g in LAYERS)
     parameters = sum(a * g for a, g in LAYERS)

@@ -338,6 +338,21 @@ def test_two_optimizers_record_one_scaled_backward_pass(method):
     assert_same_steps(run, twin)
 
 
+def test_the_blocks_of_two_optimizers_may_end_in_any_order():
+    run, twin = Run("kfac"), Run("kfac")
+    halves, twins = ([build("kfac", layer) for layer in each.model[::2]] for each in (run, twin))
+    with halves[0].record(), halves[1].record():
+        run.closure(0)().backward()
+        for optimizer in halves:
+            optimizer.step()
+    assert_nothing_active()
+    with twins[0].record(), twins[1].record():
+        twin.closure(0)().backward()
+    for optimizer in twins:
+        optimizer.step()
+    assert_same_steps(run, twin)
+
+
 class Segments(nn.Module):
     def __init__(self, wrap=lambda function, x: function(x)):
         super().__init__()
