@@ -1,13 +1,15 @@
 """From the user's closures, or from a recorded loop, to the step that the parts work on."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from kfac_family.batch import Batch, Closure, Closures
+from kfac_family import wrappers
+from kfac_family.batch import Batch, Closure, Closures, as_chunks
 from kfac_family.curvature.preconditioner import Statistics
 from kfac_family.guard import NumericalFailure
 from kfac_family.part import Need, snapshot
@@ -21,6 +23,9 @@ from kfac_family.tally import Tally
 Undo = list[Callable[[], None]]
 
 IN_A_TRAINER = "In a Lightning or Hugging Face Trainer, add the callback from kfac_family.integrations."
+NOTHING_GIVEN = """\
+{} was given neither a loss nor a gradient. Return the loss from the closure, or call backward() before step(), and \
+zero_grad() only after it. If a batch has nothing to train, do not call step() for it."""
 
 
 class Intake:
@@ -28,6 +33,8 @@ class Intake:
         self.method, self.subject, self.recipe = method, subject, recipe
         self.names: list[list[str]] = []  # of each group's parameters
         self.recording: Recording | None = None
+        self.cleared = False  # set by zero_grad()
+        self._replays_checked = False
         self._needing_a_closure = recipe.needing_a_closure()
         self._records = recipe.preconditioner is not None and recipe.preconditioner.records
 
@@ -42,25 +49,35 @@ class Intake:
             raise ValueError("curvature= gives the data for Gauss-Newton products, which this method does not take.")
         if subsample is not None and closure is None:
             raise ValueError("curvature= needs a closure as well.")
+        subject = self.subject
+        subject.check_parameters()
+        # Lightning documents a training_step that returns None as the way to skip a batch.
+        may_be_empty = False
+        if (module := wrappers.lightning_module(closure)) is not None:
+            closure, may_be_empty = self._from_lightning(closure, module), module.automatic_optimization
+        elif closure is not None and wrappers.ACCELERATE in sys.modules:
+            wrappers.refuse_dropped_closures()
         recording = self.take_recording()
         if closure is None:
             loss, batch, statistics = self._use(recording, undo)
             curvature = batch
         else:
-            _refuse_lost_gradients(closure)
-            undo.append(self.subject.save_buffers())
-            loss, batch, curvature, statistics = self._evaluate(closure, subsample)
+            if subject.unready and self.recipe.needs_now(measuring=True):
+                Batch(subject, closure := list(as_chunks(closure))).initialise()
+            undo.append(buffers := subject.save_buffers())
+            loss, batch, curvature, statistics = self._evaluate(closure, subsample, buffers)
         with torch.no_grad():
-            step = Step(
-                self.recipe.steps, self.subject, [*zip(groups, self.names, strict=True)], loss, batch, curvature
-            )
+            step = Step(self.recipe.steps, subject, [*zip(groups, self.names, strict=True)], loss, batch, curvature)
         undo.append(step.undo)
-        # Later on, it is a branch of the model that this batch did not take. A loss of 0 stands for an empty batch.
-        if not step.parameters and not step.index and closure is not None and loss is not None and abs(loss) > 0:
-            raise ValueError(
-                f"None of {self.method}'s parameters got a gradient from the closure's loss. Was the optimizer made "
-                "for another model or a copy, or are its parameters frozen, detached or replaced?"
-            )
+        if not step.parameters and not may_be_empty:
+            if closure is None or loss is None:
+                raise ValueError(NOTHING_GIVEN.format(self.method))
+            # Later on, it is a branch of the model that this batch did not take. A loss of 0 is an empty batch.
+            if not step.index and abs(loss) > 0:
+                raise ValueError(
+                    f"None of {self.method}'s parameters got a gradient from the closure's loss. Was the optimizer "
+                    "made for another model or a copy, or are its parameters frozen or detached?"
+                )
         return step, statistics
 
     def record(self, closure: Closure | None) -> AbstractContextManager[None]:
@@ -68,6 +85,10 @@ class Intake:
             self._refuse_without_closure()
         elif not callable(closure):
             raise TypeError(f"record() takes a function that computes the loss, not {type(closure).__name__}.")
+        if self.subject.unready:
+            self.subject.check_parameters()
+            if self.subject.unready and closure is not None and self._needing_a_closure:
+                Batch(self.subject, closure).initialise()
         if self.recording is None:
             preconditioner = self.recipe.preconditioner
             self.recording = Recording(self.subject, None if preconditioner is None else preconditioner.blocks)
@@ -83,6 +104,7 @@ class Intake:
         preconditioner = self.recipe.preconditioner
         if preconditioner is None or not self._records:
             return
+        self.subject.check_parameters()
         self.take_recording()
         restore = snapshot(self.recipe)
         try:
@@ -106,13 +128,50 @@ class Intake:
         observe = preconditioner.observer(self.subject, wanted, self.recipe.steps)
         return Plan(self.recipe.needs_now(measuring=True), wanted, observe)
 
-    def _evaluate(self, closure: Closures, subsample: Closures | None) -> tuple[Any, Batch, Batch, Statistics]:
+    def _from_lightning(self, closure: Any, module: Any) -> Closure | None:
+        """The step's closure, or None if the gradients of the module's own loop are to be used."""
+        if module.automatic_optimization:
+            if self.recording is not None and self.recording.watching:  # by the callback, like the earlier batches
+                closure()
+                return None
+            if module.trainer.accumulate_grad_batches > 1:
+                raise ValueError(
+                    "With accumulate_grad_batches, Lightning shows the optimizer only the last batch of each step. "
+                    "Pass callbacks=[kfac_family.integrations.lightning.SecondOrderCallback()] to the Trainer."
+                )
+            return closure  # type: ignore[no-any-return]
+        if wrappers.stands_for_no_closure(closure):
+            closure()
+            return None
+        held, first, self.cleared = self.subject.has_gradient(), True, False
+
+        def manual() -> Any:
+            nonlocal first
+            loss = closure()
+            if first:
+                first = False
+                if not self.subject.has_gradient():
+                    if isinstance(loss, Tensor) and loss.requires_grad and self.subject.ranks.size > 1:
+                        module.manual_backward(loss)  # no other backward pass would reach the other ranks
+                elif held and not self.cleared:
+                    raise ValueError(
+                        "step(closure) would drop the gradients of earlier calls of manual_backward(). To accumulate "
+                        "them, put each pass inside `with opt.record(closure):`, and call opt.step() with no closure. "
+                        "Otherwise call opt.zero_grad() first."
+                    )
+            return loss
+
+        return manual
+
+    def _evaluate(
+        self, closure: Closures, subsample: Closures | None, buffers: Callable[[], None]
+    ) -> tuple[Any, Batch, Batch, Statistics]:
         plan = self._plan()
         if subsample is None:
-            batch = Batch(self.subject, closure, plan.needs)
+            batch = Batch(self.subject, closure, plan.needs, buffers)
             return batch.differentiate(plan.wanted, plan.observe), batch, batch, self._collect(plan, batch.tally)
-        batch = Batch(self.subject, closure, plan.needs & ~Need.CURVATURE)
-        curvature = Batch(self.subject, subsample, Need.CURVATURE)
+        batch = Batch(self.subject, closure, plan.needs & ~Need.CURVATURE, buffers)
+        curvature = Batch(self.subject, subsample, Need.CURVATURE, buffers)
         # A secant pair needs the same batch on both sides of the step.
         paired = self.recipe.preconditioner is not None and bool(self.recipe.preconditioner.needs)
         on_batch, on_subsample = (plan, Plan()) if paired else (Plan(), plan)
@@ -125,16 +184,42 @@ class Intake:
         if recording is None:
             self._refuse_without_closure()
         if recording is None or not recording.complete:
-            has_gradient = any(tensor.grad is not None for tensor in self.subject.parameters.values())
-            if (self._records or self._needing_a_closure) and (recording is None or has_gradient):
+            if (self._records or self._needing_a_closure) and (recording is None or self.subject.has_gradient()):
                 raise ValueError(
                     f"{self.method} saw no backward pass. Either call opt.step(lambda: loss_fn(model(x), y)), "
                     f"or put the forward pass and backward() inside `with opt.record():`. {IN_A_TRAINER}"
                 )
             return None, None, {}
         undo += recording.undo
+        if self._records:
+            self._refuse_unfrozen()
         loss, batch = recording.conclude()
+        if loss is not None and batch is not None and not self._replays_checked:
+            self._check_replays(loss, batch)
         return loss, batch, self._collect(recording.plan, recording.tally)
+
+    def _refuse_unfrozen(self) -> None:
+        assert self.recipe.preconditioner is not None
+        watched, parameters = self.recipe.preconditioner.blocks.trainable, self.subject.parameters
+        for name in parameters.keys() - watched if len(watched) < len(parameters) else ():
+            if parameters[name].requires_grad and parameters[name].grad is not None:
+                raise ValueError(
+                    f"{name} was frozen when record() began, so its layer was not watched. Unfreeze it before the "
+                    "block. With Lightning's callback, leave it unfrozen between batches, as toggle_optimizer does."
+                )
+
+    def _check_replays(self, loss: Tensor, batch: Batch) -> None:
+        """Once, see that the closures of record() give the loss that backward() was called on."""
+        recorded, again = float(loss), float(batch.replay()[0])
+        # Autocast may blur the value, and a closure that keeps state has a warning of its own.
+        if abs(again - recorded) > max(abs(again), abs(recorded)) / 4 + 1e-3 and again == float(batch.replay()[0]):
+            raise ValueError(
+                f"The closures given to record() add up to {again:.6g}, but backward() was called on {recorded:.6g}. "
+                "Each must return its block's loss with every factor, such as that for accumulation, except a "
+                "GradScaler's. On the optimizer that Accelerate's prepare() returns, record() itself divides as "
+                "accelerator.backward() does."
+            )
+        self._replays_checked = True
 
     def _collect(self, plan: Plan, tally: Tally) -> Statistics:
         preconditioner = self.recipe.preconditioner
@@ -145,15 +230,6 @@ class Intake:
             raise ValueError(
                 f"{self.method} needs a closure, because its part {self._needing_a_closure[0]} evaluates the loss "
                 "again. With closure = lambda: loss_fn(model(x), y), call opt.step(closure), or put the forward pass "
-                f"and backward() inside `with opt.record(closure):`. {IN_A_TRAINER}"
+                f"and backward() inside `with opt.record(closure):`. {IN_A_TRAINER} "
+                "Under Lightning's manual optimization the callback cannot supply the closure, so write one of these."
             )
-
-
-def _refuse_lost_gradients(closure: Closures) -> None:
-    """Lightning hands over only the last of the batches that it accumulates, as a partial of its module."""
-    trainer = getattr(closure.args[0], "_trainer", None) if isinstance(closure, partial) and closure.args else None
-    if getattr(trainer, "accumulate_grad_batches", 1) > 1:
-        raise ValueError(
-            "With accumulate_grad_batches, Lightning shows the optimizer only the last batch of each step. "
-            "Pass callbacks=[kfac_family.integrations.lightning.SecondOrderCallback()] to the Trainer."
-        )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfac_family import checkpoint, settings
+from kfac_family import checkpoint, settings, wrappers
 from kfac_family.batch import Closure, Closures
 from kfac_family.curvature.block import Block
 from kfac_family.curvature.preconditioner import Preconditioner, Statistics
@@ -71,6 +71,7 @@ class SecondOrder(torch.optim.Optimizer):
         super().__init__(model.parameters() if params is None else params, defaults)
         if self.preconditioner is not None:
             self.preconditioner.blocks.refuse_idle_patterns()
+        wrappers.show_through_accelerate(SecondOrder)
 
     @property
     def preconditioner(self) -> Preconditioner | None:
@@ -137,6 +138,7 @@ class SecondOrder(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
+        self._intake.cleared = True
         if self._intake.recording is not None:
             self._intake.recording.discard()
 
@@ -172,6 +174,7 @@ class SecondOrder(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that the next step depends on, as tensors and plain values."""
+        wrappers.show_through_accelerate(SecondOrder)  # `prepare` calls this, and Accelerate may be imported late
         return super().state_dict() | checkpoint.save(self._intake)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -194,7 +194,7 @@ class Step:
         if self._trial is None or self._trial[0] is not update:
             self._place(update)
             loss, tally = self._batch.replay(*self.watched)
-            self._trial = (update, torch.as_tensor(loss).reshape(()), tally)
+            self._trial = (update, torch.as_tensor(loss, device=self.like.device).reshape(()), tally)
         return self._trial[1:]
 
     def _place(self, update: Vector | None) -> None:

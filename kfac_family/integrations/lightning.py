@@ -1,20 +1,21 @@
 """The callback for a Lightning `Trainer`."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from inspect import signature
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch.optim import Optimizer
 
 from kfac_family.optimizer import SecondOrder
 
 
 class SecondOrderCallback(Callback):
-    """Shows the optimizer every batch of a step, as gradient accumulation and `precision="16-mixed"` require.
+    """Shows the optimizer every batch of a step, as accumulation, `"16-mixed"` and manual optimization require.
 
     Where a method evaluates the loss again, only `training_step` runs: no hook does, and nothing is logged.
+    Under manual optimization that would take its steps again, so such a method needs a closure from the module.
     """
 
     def __init__(self) -> None:
@@ -22,9 +23,18 @@ class SecondOrderCallback(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._batch.close()
-        if pl_module.automatic_optimization and isinstance(optimizer := trainer.optimizers[0], SecondOrder):
-            self._batch.enter_context(optimizer.register_step_pre_hook(_run_closure))
-            self._batch.enter_context(optimizer.record(partial(_loss, trainer, batch, batch_idx)))
+        for optimizer in trainer.optimizers:
+            if not isinstance(optimizer, SecondOrder):
+                continue
+            if pl_module.automatic_optimization:
+                self._batch.enter_context(optimizer.record(partial(_loss, trainer, batch, batch_idx)))
+            elif not optimizer.recipe.needing_a_closure():
+                self._record(optimizer)
+                # A step ends the recording, and one batch may take several.
+                self._batch.enter_context(optimizer.register_step_post_hook(self._record))
+
+    def _record(self, optimizer: Any, *args: Any) -> None:
+        self._batch.enter_context(optimizer.record())
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self._batch.close()
@@ -36,13 +46,6 @@ class SecondOrderCallback(Callback):
         self._batch.close()
 
 
-def _run_closure(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Lightning's closure is only the step's last batch, so it is recorded like the others."""
-    if (closure := kwargs.pop("closure", None)) is not None:
-        closure()
-    return args, kwargs
-
-
 def _loss(trainer: Trainer, batch: Any, index: int) -> Any:
     module = trainer.lightning_module
     arguments = (batch, index) if len(signature(module.training_step).parameters) > 1 else (batch,)
@@ -51,4 +54,5 @@ def _loss(trainer: Trainer, batch: Any, index: int) -> Any:
         output = trainer.strategy.training_step(*arguments)
     finally:
         del vars(module)["log"]
-    return (output["loss"] if isinstance(output, dict) else output) / trainer.accumulate_grad_batches  # type: ignore[operator]
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return None if loss is None else loss / trainer.accumulate_grad_batches

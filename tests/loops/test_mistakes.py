@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import kfac_family as kf
 import oracles
+from loops.harness import Run, every_method
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -25,12 +26,62 @@ def test_optimizer_of_another_model_is_refused_unless_it_has_stepped(method):
     opt = method(model)
     with pytest.raises(ValueError, match="another model or a copy"):
         opt.step(partial(loss, other, x, y))
-    for empty in (partial(loss, model, x, torch.full_like(y, -100)), lambda: None):
-        opt.step(empty)
-        assert opt.diagnostics["skipped"]
+    opt.step(partial(loss, model, x, torch.full_like(y, -100)))
+    assert opt.diagnostics["skipped"]
     opt.step(partial(loss, model, x, y))
     opt.step(partial(loss, other, x, y))
     assert opt.diagnostics["skipped"]
+
+
+@every_method
+@pytest.mark.parametrize("steps", [0, 1, 2])
+def test_a_step_with_neither_loss_nor_gradient_is_an_error(method, steps):
+    run = Run(method).measuring_every(2).train(range(steps))
+    before, opt = run.weights, run.optimizer
+
+    def empty_block():
+        with opt.record(run.closure(0)):
+            pass
+        opt.step()
+
+    def cleared_too_early():
+        run.backward(run.closure(0))
+        opt.zero_grad()
+        opt.step()
+
+    for attempt in (lambda: opt.step(lambda: run.closure(0)() and None), opt.step, empty_block, cleared_too_early):
+        opt.zero_grad()
+        with pytest.raises(ValueError, match=r"neither a loss nor a gradient|saw no backward|needs a closure"):
+            attempt()
+    assert torch.equal(run.weights, before)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_an_empty_block_does_not_reuse_the_last_gradient(steps):
+    run = Run("kfac").measuring_every(2).train(range(steps))
+    with run.optimizer.record():
+        pass
+    with pytest.raises(ValueError, match="saw no backward"):
+        run.optimizer.step()
+
+
+@pytest.mark.parametrize("method", ["kbfgs", "newton-cg"])
+def test_a_closure_that_lacks_its_blocks_factor_is_refused(method):
+    run = Run(method)
+    with run.optimizer.record(run.closure(0)):
+        (run.closure(0)() / 2).backward()
+    with pytest.raises(ValueError, match="with every factor"):
+        run.optimizer.step()
+
+
+def test_a_layer_that_thaws_inside_record_is_refused():
+    run = Run("kfac")
+    run.model.requires_grad_(False)
+    with run.optimizer.record():
+        run.model.requires_grad_(True)
+        run.closure(0)().backward()
+    with pytest.raises(ValueError, match="frozen when record"):
+        run.optimizer.step()
 
 
 def test_forward_pass_outside_the_closure_is_named():
