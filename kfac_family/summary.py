@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from kfac_family.curvature.block import Block
 from kfac_family.curvature.kronecker import Entrywise
@@ -45,7 +46,7 @@ def summarise(subject: Subject, preconditioner: Preconditioner | None) -> Summar
             details = ("", "not used yet", "", 0, "its block is chosen by the first step or warm start that uses it")
         else:
             details = _describe(name, blocks, preconditioner)
-        rows.append(Row(name, tuple(parameter.shape), *details))
+        rows.append(Row(name, () if is_lazy(parameter) else tuple(parameter.shape), *details))
     cells = [("parameter", "shape", "layer", "approximation", "factors (in, out)", "memory", "note")]
     cells += [(row.parameter, "x".join(map(str, row.shape)), *row[2:5], _size(row.bytes), row.note) for row in rows]
     cells.append(("total", "", "", "", "", _size(sum(row.bytes for row in rows)), ""))

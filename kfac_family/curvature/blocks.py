@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from kfac_family.curvature import plan
 from kfac_family.curvature.block import Block
@@ -105,7 +106,7 @@ class Blocks(Part):
 
     def _plan(self) -> None:
         recorded = {name for name, owner in self.owners.items() if self.estimators[owner].source.records}
-        shapes = {name: self.parameters[name].shape for name in recorded}
+        shapes = {name: self.parameters[name].shape for name in recorded if not is_lazy(self.parameters[name])}
         layouts, misfits = plan.plan(self.seen, shapes, self.owners, self.trainable)
         blocks = {layout: self.by_layout.get(layout) or self._block(layout, "") for layout in layouts}
         placed = misfits.union(*(layout.names for layout in layouts))

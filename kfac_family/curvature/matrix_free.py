@@ -57,7 +57,7 @@ class CurvatureOperator(ABC):
 
     def __matmul__(self, other: Tensor) -> Tensor:
         """The product with a vector (size,) or a block of columns (size, k)."""
-        other = torch.as_tensor(other)
+        other = torch.as_tensor(other, device=self.device)
         if other.ndim not in (1, 2) or len(other) != self.shape[1]:
             raise ValueError(
                 f"Expected shape ({self.shape[1]},) or ({self.shape[1]}, k), one row for each trainable weight, "

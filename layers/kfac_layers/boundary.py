@@ -1,5 +1,6 @@
 """Where, in the graph of a scalar, the model ends and the loss begins."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 
@@ -26,6 +27,28 @@ LOG_NORMALISERS = frozenset({"LogSoftmax", "Logsumexp", "LogSigmoid"})
 NORMALISERS = frozenset({"Softmax", "Sigmoid"})
 LOGITS = LOG_NORMALISERS | NORMALISERS  # their operands are
 GUARDS = RESHAPES | {"Add", "Clamp", "ClampMin", "Gather", "Index", "Neg", "Rsub"}  # before a logarithm
+
+
+def reads_examples(root: Node) -> bool:
+    """Whether the node is more than a function of weights. It looks no deeper than it must."""
+    pending, seen = deque([root]), {root, None}
+    while pending:
+        node = pending.popleft()
+        if is_returned(node) or _brings_in_examples(node, lambda child: child is not None):
+            return True
+        new = {child for child, _ in node.next_functions} - seen
+        seen |= new
+        pending += new
+    return False
+
+
+def _brings_in_examples(node: Node, varies: Callable[[Node], bool]) -> bool:
+    """Whether an operation on weights applies them to constants, as `x @ W` and `a * x` do."""
+    name, operands = operation(node), node.next_functions
+    varying = [edge for edge in operands if varies(edge[0])]
+    if name in LOOKUPS or len(varying) == len(operands):
+        return name in LOOKUPS
+    return name in CONTRACTIONS or all(shape_of((node, 0)).numel() > shape_of(edge).numel() for edge in varying)
 
 
 class Boundary:
@@ -138,20 +161,12 @@ class Boundary:
     def _sort(self, node: Node) -> None:
         children = self._children(node)
         varying = [child for child in children if child in self.data or child in self.settled]
-        if any(child in self.data for child in children) or self._brings_in_examples(node, children):
+        if any(child in self.data for child in children) or _brings_in_examples(node, self._rank.__contains__):
             self.data.add(node)
             if len(varying) < len(children):
                 self.weighted.add(node)
         if varying and all(child in self.settled or child in self.marks for child in varying):
             self.settled.add(node)
-
-    def _brings_in_examples(self, node: Node, children: Sequence[Node]) -> bool:
-        """Whether an operation on weights applies them to constants, as `x @ W` and `a * x` do."""
-        name, operands = operation(node), self._operands[node]
-        if name in LOOKUPS or len(children) == len(operands):
-            return name in LOOKUPS
-        sizes = [shape_of(edge).numel() for edge in operands if edge[0] in self._rank]
-        return name in CONTRACTIONS or shape_of((node, 0)).numel() > max(sizes)
 
     def _is_layer(self, node: Node) -> bool:
         """Whether the node belongs to the model, whatever stands below it."""

@@ -112,6 +112,15 @@ def dtype_of(edge: Edge) -> torch.dtype:
     return edge[0]._input_metadata[edge[1]].dtype  # type: ignore[no-any-return]
 
 
+def reduced_axes(node: Node) -> list[int]:
+    """The axes of its operand along which the node works: all of them, unless it names some."""
+    ndim = len(shape_of(next(edge for edge in node.next_functions if edge[0] is not None)))
+    saved = getattr(node, "_saved_dim", None)
+    axes = (saved,) if isinstance(saved, int) else saved or range(ndim)
+    # Autograd stores a negative axis as an unsigned number.
+    return [axis - 2**64 + ndim if axis >= 2**63 else axis % max(ndim, 1) for axis in axes]
+
+
 def add_to(seeds: dict[Edge, Tensor], more: Iterable[tuple[Edge, Tensor | None]]) -> dict[Edge, Tensor]:
     for edge, seed in more:
         if seed is not None:

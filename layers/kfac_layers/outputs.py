@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from kfac_layers.graph import Edge, Node, Seeds, dtype_of, notes_on, pull, shape_of
 
-RETURNED_BY = "kfac_family.returned_by"
+RETURNED_BY = "kfac_layers.returned_by"
 
 Axes = tuple[int, ...]  # counted from the end
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from kfac_layers.counts import Counts
 from kfac_layers.graph import next_node_number
 from kfac_layers.layout import Layout, Piece
 from kfac_layers.overwrites import Overwrites
@@ -78,6 +79,7 @@ class Recorder(UnobtrusiveMode):
         self.time_first: set[tuple[int, ...]] = set()  # leading shapes known to be (time, examples)
         self._names = {id(tensor): name for name, tensor in parameters.items() if tensor.requires_grad}
         self._parameters, self._wanted, self._on_backward = parameters, wanted, on_backward
+        self._counts = Counts(self.time_first)
         self._handlers = {function: entry.handle for entry in ADAPTERS.values() for function in entry.functions}
 
     def __torch_function__(
@@ -90,10 +92,10 @@ class Recorder(UnobtrusiveMode):
         self.overwrites.before(func, args, kwargs)
         handle = self._handlers.get(func)
         if handle is not None and torch.is_grad_enabled():
-            return self._adapt(handle, func, args, kwargs)
+            return self._counts.note(func, args, kwargs, self._adapt(handle, func, args, kwargs))
         if (func is Tensor.backward or func is torch.autograd.backward) and self._on_backward is not None:
             return self._divert_backward(self._on_backward, args[0], **kwargs)
-        result = func(*args, **kwargs)
+        result = self._counts.note(func, args, kwargs, func(*args, **kwargs))
         if func is torch.autograd.grad:
             self.derivatives += [tensor for tensor in result if tensor is not None and tensor.requires_grad]
         elif func is Tensor.register_hook:
@@ -150,7 +152,7 @@ class Recorder(UnobtrusiveMode):
     def _owner(self, weight: Tensor | None) -> tuple[str | None, Tensor | None]:
         if weight is not None and weight.grad_fn is not None:
             weight = weight._base if weight._base is not None and weight._base.is_contiguous() else None
-        return self._names.get(id(weight)), weight
+        return self._names.get(id(weight)) if weight is not None and weight.requires_grad else None, weight
 
     def _piece(self, columns: Columns) -> Piece | None:
         name, parameter = self._owner(columns.weight)

@@ -12,7 +12,7 @@ from kfac_layers.boundary import KINKS, Boundary
 from kfac_layers.graph import Edge, Node, add_to, closure, notes_on, operation, pull, shape_of
 from kfac_layers.terms import Recognised
 
-FUNCTION = "kfac_family.function"  # in a node's metadata: the loss function of torch that made it
+FUNCTION = "kfac_layers.function"  # in a node's metadata: the loss function of torch that made it
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from torch import Tensor
 from kfac_layers.block_hessian import IN_TRAINING, ON_REQUEST, NoHessian, TooLarge, block_hessian
 from kfac_layers.boundary import Boundary
 from kfac_layers.functions import hidden_derivative
-from kfac_layers.graph import Edge, Seeds, add_to, operation, pull, shape_of
+from kfac_layers.graph import Edge, Seeds, add_to, operation, pull, reduced_axes
 from kfac_layers.hessians import Blockwise, Categorical, OutputHessian
 from kfac_layers.outputs import Outputs, precise
 from kfac_layers.summands import Parts, Summand, softmax_of
@@ -114,10 +114,7 @@ def _joined(all_seeds: Iterable[Seeds]) -> dict[Edge, Tensor]:
 def _categorical(edge: Edge, seed: Tensor) -> Categorical:
     """A loss that is linear in log(softmax(z)), or in logsumexp(z), has cross-entropy's Hessian for any width."""
     softmax = softmax_of(edge[0])
-    logits, saved = softmax.next_functions[0], softmax._saved_dim
-    # Autograd stores a negative axis as an unsigned number.
-    axes = [axis - 2**64 * (axis >= 2**63) for axis in (saved if isinstance(saved, tuple) else (saved,))]
-    outputs = Outputs.along(logits, *(axes or range(len(shape_of(logits)))))
+    outputs = Outputs.along(softmax.next_functions[0], *reduced_axes(softmax))
     if operation(softmax) == "Logsumexp":
         p, mass = outputs.arrange(precise(softmax._saved_self)).softmax(-1), precise(seed)
     else:
