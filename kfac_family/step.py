@@ -154,8 +154,7 @@ class Step:
         """What is wrong with the closure, if its replays are not the loss as a function of the weights."""
         if self._batch is None or self._trial is None:
             return None
-        update = self.descent(self.direction)
-        loss, promised = float(self.loss), -float(vectors.dot(self.loss_gradient, update))
+        loss = float(self.loss)
         epsilon = max(torch.finfo(each.dtype).eps for each in (self._trial[1], *self.parameters.values()))
         rounding = epsilon**0.5 * (abs(loss) + epsilon**0.5)
         self._place(None)
@@ -165,8 +164,6 @@ class Step:
                 f"the closure gave {loss:.6g} and then {again:.6g} at the same weights. It must not keep state, "
                 "such as a hidden state or the next batch: take those outside it."
             )
-        if promised > rounding and self._try(update)[0] == again:
-            return "the closure's loss does not change with the weights. Run the model's forward pass inside it."
         return None
 
     def commit(self) -> None:

@@ -28,7 +28,7 @@ def test_every_method_in_a_file_can_be_built(file, monkeypatch):
     monkeypatch.syspath_prepend(file.parent)
     for pairing in pairings(file):
         for settings in pairing.trials() or [pairing.settings]:
-            assert isinstance(Method(settings).build(torch.nn.Linear(2, 2)), torch.optim.Optimizer)
+            assert isinstance(Method(settings).build(torch.nn.Linear(2, 2))[0], torch.optim.Optimizer)
 
 
 @pytest.mark.parametrize("paper", ["kbfgs", "newton-cg"])

@@ -84,7 +84,7 @@ def published_estimator(
 class KBFGS(SecondOrder):
     """Kronecker-factored BFGS: W <- W - lr H_g M H_a, where H_g learns from secant pairs.
 
-    It needs a closure, and no recognised loss. The arguments are those of `KFAC`, and:
+    It needs a closure. The arguments are those of `KFAC`, and:
 
     Args:
         memory: Keep this many pairs (L-BFGS) instead of a dense H_g. `KBFGSL` keeps 100 unless told otherwise.

@@ -67,13 +67,7 @@ class Counts:
 
     def note(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
         """Take in a finished call, and return its result."""
-        if (
-            self._time_first
-            and func in _REDUCTIONS
-            and args
-            and result.grad_fn
-            and args[0].shape[:2] in self._time_first
-        ):
+        if func in _REDUCTIONS and args and result.grad_fn and args[0].shape[:2] in self._time_first:
             notes_on(result.grad_fn)[TIME_FIRST] = True
         if func in _WATCHED and args and not torch.compiler.is_compiling():
             if func in _SIZES or func in _VALUES:

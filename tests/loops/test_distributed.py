@@ -87,7 +87,7 @@ def test_what_cannot_work_is_refused_on_every_rank(results):
 def test_the_traffic_is_that_of_the_documented_formulas(results, size):
     sizes, digest, loss = MESSAGE_BYTES // NUMBER * size, size, 1
     squares = sum(a * a + g * g for a, g in LAYERS)
-    sums = sum(a + g + 1 for a, g in LAYERS)
+    sums = sum(a + g + 2 for a, g in LAYERS)
     parameters = sum(a * g for a, g in LAYERS)
     roots = sum((a - 1) ** 2 + g * g + g for a, g in LAYERS)
     statistics = [digest, digest, squares + len(LAYERS)]

@@ -137,7 +137,7 @@ def test_a_replay_has_the_setting_of_the_recorded_block():
     run.backward(run.closure(0))
     highest()
     run.optimizer.step()
-    assert run.model.reduced == [True, True]
+    assert run.model.reduced == [True] * 3  # the block, the check of its closure, and the secant pair
     assert not is_reduced()
 
 

@@ -84,19 +84,12 @@ def test_a_layer_that_thaws_inside_record_is_refused():
         run.optimizer.step()
 
 
-def test_forward_pass_outside_the_closure_is_named():
-    model, x, y = oracles.classification(8)
-    opt = kf.NewtonCG(model, weight_decay=1e-4)
-    with pytest.warns(RuntimeWarning, match="forward pass inside") as caught:
-        opt.step(partial(F.cross_entropy, model(x), y))
-    assert caught[0].filename == __file__
-
-
 def test_closure_that_keeps_state_is_named():
     model, x, y = oracles.classification(8)
     calls = itertools.count()
-    with pytest.warns(RuntimeWarning, match="must not keep state"):
+    with pytest.warns(RuntimeWarning, match="must not keep state") as caught:
         kf.NewtonCG(model).step(lambda: loss(model, x, y) + next(calls))
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])

@@ -114,7 +114,10 @@ class Trainer:
         return lambda: self.loss(self.model(examples.inputs), examples.targets)
 
     def _chunks(self, examples: Examples) -> list[Callable[[], Tensor]]:
-        return [self.closure(chunk) for chunk in examples.split(self.batch_size)]
+        def mean_over(chunk: Examples) -> Callable[[], Tensor]:
+            return lambda: kf.as_mean(self.closure(chunk)(), len(chunk))
+
+        return [mean_over(chunk) for chunk in examples.split(self.batch_size)]
 
     @contextmanager
     def _clock(self) -> Iterator[None]:
