@@ -61,7 +61,7 @@ class LossTerms:
         if False not in self._found:
             return None
         rows = [TermRow(name, each.source) for each in self._found[False] for name in each.names]
-        return list(dict.fromkeys(rows + [PENALTY] * self._parts.penalised))
+        return list(dict.fromkeys(rows + [PENALTY] * (not self._is_plain and self.boundary.penalised)))
 
     def headroom(self) -> Tensor:
         """About how far the loss could still fall."""
@@ -105,13 +105,18 @@ class LossTerms:
         return [term.curvature(weight) for term, weight in self._parts.recognised]
 
     @cached_property
+    def _is_plain(self) -> bool:
+        """Whether the loss is made of recognised terms alone, as it usually is."""
+        ends, graph = {term.edge[0] for term in self._recognised}, self._graph
+        before = closure([edge_of(self._loss)[0]], lambda node: () if node in ends else graph.children(node))
+        return not self._marks and all(map(graph.children, before))
+
+    @cached_property
     def _parts(self) -> Parts:
         root, one, terms = edge_of(self._loss), torch.ones_like(self._loss), self._recognised
-        ends, graph = {term.edge[0] for term in terms}, self._graph
-        before = closure([root[0]], lambda node: () if node in ends else graph.children(node))
-        if self._marks or not all(map(graph.children, before)):
+        if not self._is_plain:
             parts = take_apart(self.boundary, root, one, terms)
-        else:  # the usual case: nothing but recognised terms
+        else:
             weights = zip(terms, pull({root: one}, [term.edge for term in terms]), strict=True)
             parts = Parts([(term, weight) for term, weight in weights if weight is not None])
         parts.recognised = [(term, precise(weight)) for term, weight in parts.recognised]

@@ -98,7 +98,8 @@ def _blocks(product: Product, trial: Tensor, tolerance: float) -> Tensor | None:
     expected = product(trial)
     mismatch = ((blocks * trial.unsqueeze(-2)).sum(-1) - expected).norm() > tolerance * expected.norm()
     # Where rounding swamps the Hessian, nothing matches. But uncoupled rows still give each other exact zeros.
-    halves = (rows % 2 == 0, rows < rows.numel() // 2, trial[..., :1] > 0)
+    # Any two rows differ in some binary digit.
+    halves = (rows >> digit & 1 == 0 for digit in range(rows.numel().bit_length()))
     return None if mismatch and any(map(leaks, halves)) else blocks
 
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
+from math import inf
 
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from kfac_layers.graph import RESHAPES, Edge, Graph, Node, Seeds, add_to, closur
 from kfac_layers.outputs import is_returned
 from kfac_layers.terms import Mark
 
-# An operation that is missing from these lists counts as curved, which costs time but changes no Hessian.
+# An operation that is missing from these lists counts as curved, and as a layer if it takes weights.
 SUMS = RESHAPES | frozenset(
     {"Add", "Cat", "ConstantPadNd", "Cumsum", "Flip", "Gather", "Index", "IndexPut", "IndexSelect", "MaskedFill"}
     | {"MaskedSelect", "Mean", "Nansum", "Neg", "NllLoss", "NllLoss2D", "Repeat", "Roll", "Rsub", "Stack", "Sub"}
@@ -18,14 +19,17 @@ SUMS = RESHAPES | frozenset(
 )
 CONTRACTIONS = frozenset({"Addmm", "Addmv", "Baddbmm", "Bmm", "Convolution", "Dot", "Mm", "Mv"})
 PRODUCTS = CONTRACTIONS | {"Mul", "Where"}  # linear in one operand at a time
+ELEMENTWISE = frozenset(
+    {"Add", "Cat", "Div", "HuberLoss", "Maximum", "Minimum", "MseLoss", "Mul", "Pow", "SmoothL1Loss", "Stack", "Sub"}
+    | {"Where"}
+)
 LOOKUPS = frozenset({"Embedding", "EmbeddingBag", "Gather", "Index", "IndexSelect"})
 KINKS = frozenset(
     {"Abs", "Amax", "Amin", "Clamp", "ClampMax", "ClampMin", "Hardtanh", "LeakyRelu", "Max", "Maximum", "Min"}
-    | {"Minimum", "Relu", "Threshold", "Where"}
+    | {"Median", "Minimum", "Relu", "Sort", "Threshold", "Topk", "Where"}
 )
 LOG_NORMALISERS = frozenset({"LogSoftmax", "Logsumexp", "LogSigmoid"})
 NORMALISERS = frozenset({"Softmax", "Sigmoid"})
-LOGITS = LOG_NORMALISERS | NORMALISERS  # their operands are
 GUARDS = RESHAPES | {"Add", "Clamp", "ClampMin", "Gather", "Index", "Neg", "Rsub"}  # before a logarithm
 
 
@@ -48,7 +52,7 @@ def _brings_in_examples(node: Node, varies: Callable[[Node], bool]) -> bool:
     varying = [edge for edge in operands if varies(edge[0])]
     if name in LOOKUPS or len(varying) == len(operands):
         return name in LOOKUPS
-    return name in CONTRACTIONS or all(shape_of((node, 0)).numel() > shape_of(edge).numel() for edge in varying)
+    return name not in ELEMENTWISE or all(shape_of((node, 0)).numel() > shape_of(edge).numel() for edge in varying)
 
 
 class Boundary:
@@ -66,25 +70,25 @@ class Boundary:
         self._order = [node for node in graph.top_down if node in live]
         self._rank = {node: rank for rank, node in enumerate(self._order)}
         self._operands, self._users = graph.operands, graph.users
-        self.marked = frozenset().union(*(mark.between for mark in marks))
-        self.recognised = live.intersection(recognised) - self.marked
-        self.marks = live.intersection(mark.edge[0] for mark in marks)
-        chosen = live.intersection(mark.outputs[0] for mark in marks) - self.marked
+        self._marked = frozenset().union(*(mark.between for mark in marks))
+        self.recognised = live.intersection(recognised) - self._marked
+        self.marks = {mark.edge for mark in marks if mark.edge[0] in live}
+        chosen = live.intersection(mark.outputs[0] for mark in marks)
+        returned = set(filter(is_returned, live)) - graph.above(self.recognised) - self.recognised - self._marked
 
-        ends = set(filter(is_returned, live)) - graph.above(self.recognised) - self.recognised - self.marked | chosen
-        self.data = set(ends)  # the nodes that depend on the examples, and not on the weights alone
-        self.weighted: set[Node] = set()  # those of them that take weights
+        self._ends = returned | chosen
+        self.data = set(self._ends)  # the nodes that depend on the examples, and not on the weights alone
+        self._weighted: set[Node] = set()  # those of them that take weights
         self.settled = set(self.recognised)  # they depend on the examples only through recognised or marked terms
         for node in self.bottom_up():
             self._sort(node)
         if not self.data and not self.recognised:  # a function of bare parameters
-            self.data, ends = live, leaves
-        self.ends = ends
+            self.data, self._ends = live, leaves
         self._trace_log_probabilities(chosen)
-        self.curved: set[Node] = set()  # the parts of the loss that are not linear in the model's outputs
-        for node in self.bottom_up():
-            if node in self.data and not self._is_layer(node) and self._bends(node):
-                self.curved.add(node)
+        self._summed = self._linearly_summed()
+        self.outputs: set[Node] = set()
+        self.curved: set[Node] = set()  # the parts of the loss that are not linear in the outputs
+        self._divide()
 
     def bottom_up(self) -> Iterator[Node]:
         yield from reversed(self._order)
@@ -93,9 +97,6 @@ class Boundary:
         """The operands that depend on the examples."""
         return [edge for edge in self._operands[node] if edge[0] in self.data]
 
-    def is_output(self, node: Node) -> bool:
-        return node in self.ends or (node in self.weighted and node not in self.marked)
-
     def is_linear(self, node: Node) -> bool:
         """In the operands that depend on the examples."""
         name = operation(node)
@@ -103,20 +104,35 @@ class Boundary:
             return all(child not in self.data for child, _ in self._operands[node][1:])
         return name in SUMS or (name in PRODUCTS and len(self.edges(node)) <= 1)
 
+    def is_piecewise_linear(self, node: Node) -> bool:
+        is_norm = abs(getattr(node, "_saved_ord", 2)) in (1, inf)
+        return is_norm or operation(node) in KINKS or self.is_linear(node)
+
     def passes(self, node: Node) -> bool:
-        """Whether the node is a linear part of the loss. Weights may scale or shift a loss, as task weights do."""
-        return node in self.data and self.is_linear(node) and (node in self.curved or not self.is_output(node))
+        """Whether the node is a linear part of the loss."""
+        return node in self.data and node not in self.outputs and self.is_linear(node)
+
+    def linear_part(self, top: Node) -> list[Node]:
+        """The nodes that the top is linear in, down to the first that do not pass, each after its users."""
+        nodes = closure([top], lambda node: (child for child, _ in self.edges(node) if self.passes(node)))
+        return sorted(nodes, key=self._rank.__getitem__)
+
+    @property
+    def penalised(self) -> bool:
+        """Whether the loss adds a function of the weights alone."""
+        sums = (node for node in self._summed if operation(node) in ("Add", "Sub") and not shape_of((node, 0)))
+        return any(c not in self.data and c not in self.settled for node in sums for c in self._children(node))
 
     def region(self, roots: Iterable[Edge]) -> tuple[set[Node], tuple[Edge, ...]]:
         """The nodes from the roots down to the model's outputs, and those outputs."""
-        edges = closure(roots, lambda edge: () if self.is_output(edge[0]) else self.edges(edge[0]))
-        outputs = sorted((edge for edge in edges if self.is_output(edge[0])), key=self._position)
-        return {node for node, _ in edges if not self.is_output(node)}, tuple(outputs)
+        edges = closure(roots, lambda edge: () if edge[0] in self.outputs else self.edges(edge[0]))
+        outputs = sorted((edge for edge in edges if edge[0] in self.outputs), key=self._position)
+        return {node for node, _ in edges if node not in self.outputs}, tuple(outputs)
 
     def bottleneck(self, roots: Iterable[Edge]) -> Edge | None:
         """The last tensor that is linear in the model's outputs and all that the roots read of them, if one is."""
         pending = set(roots)
-        while open_edges := [edge for edge in pending if not self.is_output(edge[0])]:
+        while open_edges := [edge for edge in pending if edge[0] not in self.outputs]:
             first = min(open_edges, key=self._position)
             if len(pending) == 1 and first[0] not in self.curved:
                 return first
@@ -149,7 +165,7 @@ class Boundary:
 
     def upstream_of_outputs(self) -> set[Node]:
         """The nodes that act on the examples, and all that those depend on. Penalties on the weights are the rest."""
-        loss = closure(self._order[:1], lambda node: self._children(node) if self.passes(node) else ())
+        loss = self.linear_part(self._order[0])
         return closure((node for node in loss if node in self.data and not self.passes(node)), self._children)
 
     def _position(self, edge: Edge) -> tuple[int, int]:
@@ -164,35 +180,53 @@ class Boundary:
         if any(child in self.data for child in children) or _brings_in_examples(node, self._rank.__contains__):
             self.data.add(node)
             if len(varying) < len(children):
-                self.weighted.add(node)
-        if varying and all(child in self.settled or child in self.marks for child in varying):
-            self.settled.add(node)
+                self._weighted.add(node)
+        if varying and (node not in self._weighted or operation(node) in ELEMENTWISE):
+            operands = (edge for edge in self._operands[node] if edge[0] in varying)
+            if all(edge[0] in self.settled or edge in self.marks for edge in operands):
+                self.settled.add(node)
 
-    def _is_layer(self, node: Node) -> bool:
-        """Whether the node belongs to the model, whatever stands below it."""
-        return node in self.ends or (self.is_output(node) and (operation(node) in CONTRACTIONS or not self.edges(node)))
+    def _linearly_summed(self) -> set[Node]:
+        """The nodes that the loss is a linear function of, by every way."""
+        found: set[Node] = set()
+        for node in self._order:
+            if all(user in found and self.is_linear(user) for user in self._users[node]):
+                found.add(node)
+        return found
 
-    def _bends(self, node: Node) -> bool:
-        if any(child in self.curved for child, _ in self.edges(node)):
-            return self.is_linear(node) or not self.is_output(node)
-        return not self.is_linear(node) and not self.is_output(node)
+    def _divide(self) -> None:
+        """Find the outputs. A weight that scales or shifts part of a loss, as a learned variance does, makes none."""
+        after_an_end = set(self._ends)  # with no layer in between
+        for node in filter(self.data.__contains__, self.bottom_up()):
+            children = {child for child, _ in self.edges(node)}
+            is_layer = node in self._weighted and node not in self._marked
+            if not is_layer or operation(node) in ELEMENTWISE:
+                if not after_an_end.isdisjoint(children):
+                    after_an_end.add(node)
+                in_a_loss = not self.curved.isdisjoint(children) and (node in self._summed or node in after_an_end)
+                is_layer &= not children or not (in_a_loss or not shape_of((node, 0)))
+            if is_layer or node in self._ends:
+                self.outputs.add(node)
+            elif not self.is_linear(node) or not self.curved.isdisjoint(children):
+                self.curved.add(node)
 
     def _trace_log_probabilities(self, chosen: set[Node]) -> None:
         """Move the model's end below each logarithm of probabilities that it returns, or that the loss takes."""
-        for node in self._order:
-            name = operation(node)
-            way = [node] if name in LOG_NORMALISERS else self._way_to_logits(node) if name in ("Log", "Xlogy") else []
-            if way and chosen.isdisjoint(way[1:]):
-                way += closure(way[:1], self._linear_users)
-                if not self.ends.isdisjoint(way):
-                    self.marked |= set(way) if not chosen.isdisjoint(way) else set()
-                    logits = (child for each in way if operation(each) in LOGITS for child, _ in self.edges(each))
-                    self.ends = self.ends.difference(way).union(logits)
+        returned = closure(self._ends, lambda node: (each for each, _ in self.edges(node) if self._is_plain(node)))
+        ways = [
+            [node] if operation(node) in LOG_NORMALISERS else self._way_to_logits(node)
+            for node in self._order
+            if operation(node) in LOG_NORMALISERS or operation(node) in ("Log", "Xlogy")
+        ]
+        ways = [way for way in ways if way and chosen.isdisjoint(way[1:]) and not returned.isdisjoint(way)]
+        logarithms = closure((way[0] for way in ways), lambda node: filter(self._is_plain, self._users[node]))
+        logits = [child for way in ways for child, _ in self.edges(way[-1])]
+        self._ends = self._ends.difference(logarithms, *ways).union(logits)
 
     def _way_to_logits(self, logarithm: Node) -> list[Node]:
         """The nodes from a logarithm down to a softmax or sigmoid, if it is taken of one."""
         way = [logarithm]
-        while len(edges := self.edges(way[-1])) == 1 and way[-1] not in self.weighted:
+        while len(edges := self.edges(way[-1])) == 1 and way[-1] not in self._weighted:
             way.append(edges[0][0])
             if operation(way[-1]) in NORMALISERS:
                 return way
@@ -200,5 +234,5 @@ class Boundary:
                 break
         return []
 
-    def _linear_users(self, node: Node) -> list[Node]:
-        return [user for user in self._users[node] if self.is_linear(user) and user not in self.weighted]
+    def _is_plain(self, node: Node) -> bool:
+        return node not in self._weighted and self.is_linear(node)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from kfac_layers.graph import Edge, Node, Seeds, dtype_of, notes_on, pull, shape_of
 
-RETURNED_BY = "kfac_layers.returned_by"
+RETURNED = "kfac_layers.returned"
 
 Axes = tuple[int, ...]  # counted from the end
 
@@ -24,16 +24,23 @@ def precise(tensor: Tensor) -> Tensor:
 
 def note_returned(module: nn.Module, inputs: Any, result: Any) -> None:
     """A forward hook. The note lives in the graph, so that it keeps nothing alive."""
-    if module._parameters or module._modules:
+    if (module._parameters or module._modules) and _has_parameters(module):
         with torch._C.DisableTorchFunction():
             for tensor in (result,) if isinstance(result, Tensor) else tree_leaves(result):
                 if isinstance(tensor, Tensor) and (node := tensor.grad_fn) is not None and tensor.ndim:
-                    notes_on(node).setdefault(RETURNED_BY, []).append(module)
+                    notes_on(node)[RETURNED] = True
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    for parameter in module._parameters.values():  # `parameters()` is several times slower
+        if parameter is not None:
+            return True
+    return any(child is not None and _has_parameters(child) for child in module._modules.values())
 
 
 def is_returned(node: Node) -> bool:
     """Whether a module with parameters returned this node's result, other than as a scalar loss."""
-    return any(next(module.parameters(), None) is not None for module in notes_on(node).get(RETURNED_BY, ()))
+    return RETURNED in notes_on(node)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
 """Takes a loss apart: into the weights of its recognised terms, and the summands that are left."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.nn._reduction import get_enum
 
-from kfac_layers.boundary import KINKS, Boundary
-from kfac_layers.graph import Edge, Node, add_to, closure, notes_on, operation, pull, shape_of
+from kfac_layers.boundary import Boundary
+from kfac_layers.graph import Edge, Node, add_to, notes_on, operation, pull, shape_of
+from kfac_layers.outputs import precise
 from kfac_layers.terms import Recognised
 
 FUNCTION = "kfac_layers.function"  # in a node's metadata: the loss function of torch that made it
@@ -25,7 +26,7 @@ class Summand:
     curved: list[Edge]  # and the others that are not the model's outputs themselves
     outputs: tuple[Edge, ...]
     weight: Tensor  # the size of its coefficient in the loss
-    count: float  # of the numbers that it is the mean of; 1 for a sum
+    share: Tensor  # c, if it is `c * sum(l)`: the weight, with every mean and constant factor inside it
     marked: bool
     piecewise_linear: bool  # whether all that is `curved` is
 
@@ -34,18 +35,17 @@ class Summand:
 class Parts:
     recognised: list[tuple[Recognised, Tensor]]  # each with the loss's derivative by it
     summands: list[Summand] = field(default_factory=list)
-    penalised: bool = False  # whether it adds a function of the weights alone
 
 
 def take_apart(boundary: Boundary, root: Edge, seed: Tensor, recognised: Sequence[Recognised]) -> Parts:
     """A marked loss is taken apart in its turn, with the size of the loss's derivative by it as its seed."""
     terms = [term for term in recognised if term.edge[0] in boundary.recognised]
-    marks, parts = set(boundary.marks), Parts([])
+    marks, parts = {node for node, _ in boundary.marks}, Parts([])
     weights: dict[Edge, Tensor] = {}
-    pending = {root: seed}
+    pending, top = {root: seed}, root
 
     def is_open(node: Node) -> bool:
-        return node in boundary.data and node not in boundary.settled and node not in marks
+        return node in boundary.data and node not in boundary.settled and (node is top[0] or node not in marks)
 
     def passes(node: Node) -> bool:
         return is_open(node) and boundary.passes(node)
@@ -53,16 +53,14 @@ def take_apart(boundary: Boundary, root: Edge, seed: Tensor, recognised: Sequenc
     scalars = _scalar_sums(boundary)
     while pending:
         top, seed = pending.popitem()
-        marked = top[0] in boundary.marks
-        marks = set(boundary.marks) - {top[0]}
+        marked = top in boundary.marks
         closed: dict[Edge, Tensor] = {}
         for edge, weight in boundary.descend({top: seed.abs()}, lambda node: node in scalars and passes(node)).items():
             seeds = boundary.descend({edge: weight}, passes)
             add_to(closed, [(each, seeds.pop(each)) for each in list(seeds) if not is_open(each[0])])
             if seeds:
                 parts.summands.append(_summand(boundary, edge, weight, seeds, marked))
-        parts.penalised |= any(node not in boundary.data and node not in boundary.settled for node, _ in closed)
-        inner = [(node, 0) for node in marks]
+        inner = [edge for edge in boundary.marks if edge != top] if closed else []
         found = pull(closed, [*(term.edge for term in terms), *inner], held=inner)
         add_to(weights, zip((term.edge for term in terms), found, strict=False))
         add_to(pending, zip(inner, found[len(terms) :], strict=True))
@@ -74,26 +72,42 @@ def _scalar_sums(boundary: Boundary) -> set[Node]:
     """The nodes that only combine scalars, be it by stacking them first."""
     found: set[Node] = set()
     for node in boundary.bottom_up():
-        if node not in boundary.ends and all(edge[0] in found or not shape_of(edge) for edge in boundary.edges(node)):
-            found |= {node} if boundary.passes(node) else set()
+        if boundary.passes(node) and all(edge[0] in found or not shape_of(edge) for edge in boundary.edges(node)):
+            found.add(node)
     return found
 
 
 def _summand(boundary: Boundary, edge: Edge, weight: Tensor, seeds: dict[Edge, Tensor], marked: bool) -> Summand:
-    bent = [each for each in seeds if not boundary.is_output(each[0])]
+    bent = [each for each in seeds if each[0] not in boundary.outputs]
     softmaxes = [each for each in bent if _is_log_of_softmax(boundary, each[0], marked)]
     curved = [each for each in bent if each not in softmaxes]
-    kinked = all(boundary.is_linear(node) or operation(node) in KINKS for node in boundary.region(curved)[0])
-    name = _name(boundary, edge[0], bent)
-    outputs, size = boundary.region(seeds)[1], weight.abs().amax().to(torch.promote_types(weight.dtype, torch.float32))
-    return Summand(name, seeds, softmaxes, curved, outputs, size, _count(edge[0]), marked, kinked)
+    kinked = all(map(boundary.is_piecewise_linear, boundary.region(curved)[0]))
+    nodes, weight = boundary.linear_part(edge[0]), precise(weight).abs().amax()
+    share = _share(boundary, nodes, weight, bent or seeds)
+    outputs = boundary.region(seeds)[1]
+    return Summand(_name(nodes, bent), seeds, softmaxes, curved, outputs, weight, share, marked, kinked)
 
 
-def _count(node: Node) -> float:
-    if operation(node) != "Mean" and getattr(node, "_saved_reduction", None) != get_enum("mean"):
+def _share(boundary: Boundary, nodes: Sequence[Node], weight: Tensor, ends: Iterable[Edge]) -> Tensor:
+    """The largest product of means and scalar factors on a way to the ends. Masks and the like belong to `l`."""
+    shares = {nodes[0]: weight}
+    for node in nodes:
+        shares[node] = shares[node] * _factor(boundary, node)
+        for child, _ in boundary.edges(node) if boundary.passes(node) else ():
+            shares[child] = torch.maximum(shares.get(child, shares[node]), shares[node])
+    return torch.stack([shares[node] for node, _ in ends]).amax()
+
+
+def _factor(boundary: Boundary, node: Node) -> Tensor | float:
+    name = operation(node)
+    if name in ("Mul", "Div") and boundary.passes(node):
+        other = node._saved_other if node.next_functions[0][0] in boundary.data else node._saved_self
+        size = precise(other).abs().reshape(()) if torch.is_tensor(other) and other.numel() == 1 else other
+        return 1.0 if torch.is_tensor(size) and size.ndim else abs(size) ** (1 if name == "Mul" else -1)
+    if node in boundary.outputs or (name != "Mean" and getattr(node, "_saved_reduction", None) != get_enum("mean")):
         return 1.0
-    edge = next(edge for edge in node.next_functions if edge[0] is not None)
-    return float(getattr(node, "_saved_total_weight", shape_of(edge).numel())) or 1.0
+    count = shape_of(boundary.edges(node)[0]).numel() / max(1, shape_of((node, 0)).numel())
+    return 1 / (float(getattr(node, "_saved_total_weight", count)) or 1.0)
 
 
 def softmax_of(node: Node) -> Node:
@@ -104,13 +118,12 @@ def _is_log_of_softmax(boundary: Boundary, node: Node, marked: bool) -> bool:
     softmax = softmax_of(node)
     if operation(softmax) not in (("LogSoftmax", "Logsumexp") if softmax is node else ("Softmax",)):
         return False
-    # The closed form ends the model at the logits, which must not overrule a mark.
-    overrules = marked and (boundary.is_output(softmax) or boundary.edges(softmax)[0][0] in boundary.curved)
-    return not overrules
+    # The closed form ends the model at the logits. That must not overrule a mark, and a logsumexp may have no logits.
+    is_cut_higher = softmax in boundary.outputs or boundary.edges(softmax)[0][0] in boundary.curved
+    return not (is_cut_higher and (marked or operation(softmax) == "Logsumexp"))
 
 
-def _name(boundary: Boundary, top: Node, bent: Sequence[Edge]) -> str:
-    nodes = closure([top], lambda node: [child for child, _ in boundary.edges(node)] if boundary.passes(node) else ())
+def _name(nodes: Sequence[Node], bent: Sequence[Edge]) -> str:
     if functions := {notes_on(node)[FUNCTION] for node in nodes if FUNCTION in notes_on(node)}:
         return " + ".join(sorted(functions))
     return f"hand-written ({', '.join(sorted({_spelt(operation(node)) for node, _ in bent})) or 'linear'})"

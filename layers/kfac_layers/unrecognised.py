@@ -1,6 +1,6 @@
 """The curvature of the summands that no adapter recognised."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from kfac_layers.block_hessian import IN_TRAINING, ON_REQUEST, NoHessian, TooLarge, block_hessian
 from kfac_layers.boundary import Boundary
 from kfac_layers.functions import hidden_derivative
-from kfac_layers.graph import Edge, Seeds, add_to, operation, pull, reduced_axes
+from kfac_layers.graph import Edge, Seeds, add_to, closure, operation, pull, reduced_axes
 from kfac_layers.hessians import Blockwise, Categorical, OutputHessian
 from kfac_layers.outputs import Outputs, precise
 from kfac_layers.summands import Parts, Summand, softmax_of
@@ -35,20 +35,19 @@ class Search:
 
     def curvatures(self, parts: Parts) -> Iterator[Curvature]:
         """Summands that read the same outputs go together, since their sum may be convex where one is not."""
-        groups: dict[object, list[Summand]] = {}
         linear = [each for each in parts.summands if not each.softmaxes and not each.curved]
-        for each in parts.summands:
-            if each not in linear:
-                groups.setdefault(each if each.curved and each.piecewise_linear else each.outputs, []).append(each)
-        known = self.boundary.region(term.edge for term, _ in parts.recognised)[1] if linear else ()
+        kinked = [each for each in parts.summands if each.curved and each.piecewise_linear]
+        groups = [*([each] for each in kinked), *_overlapping(parts.summands, without={*linear, *kinked})]
+        hosts = {edge: group for group in groups for each in group for edge in each.outputs}
+        known = set(self.boundary.region(term.edge for term, _ in parts.recognised)[1] if linear else ())
         for each in linear:  # such as the second half of `z.exp().mean() - (y * z).mean()`
-            if hosts := [group for group in groups.values() if set(each.outputs) <= set(group[0].outputs)]:
-                hosts[0].append(each)
-            elif set(each.outputs) <= set(known):
+            if all(edge in hosts for edge in each.outputs):
+                hosts[each.outputs[0]].append(each)
+            elif all(edge in hosts or edge in known for edge in each.outputs):
                 yield Curvature([each.name], "none: it is linear", [], each.seeds, partial(self._empirical, [each]))
             else:
-                groups[each] = [each]
-        for group in groups.values():
+                groups.append([each])
+        for group in groups:
             yield from self._together(group)
 
     def _together(self, group: Sequence[Summand]) -> Iterator[Curvature]:
@@ -65,7 +64,7 @@ class Search:
         except NoHessian as flaw:
             bent = [each for each in group if each.curved or each.softmaxes]
             if len(bent) > 1 and not isinstance(flaw, Flat):
-                yield from self._together([bent[0], *(each for each in group if each not in bent)])
+                yield from self._together([bent[0], *(each for each in group if not (each.curved or each.softmaxes))])
                 yield from (curvature for each in bent[1:] for curvature in self._together([each]))
                 return
             source = f"{EMPIRICAL}: {flaw}"
@@ -95,16 +94,34 @@ class Search:
         raise NoHessian(NO_EXACT_CURVATURE.format(names=names, reason=flaw, advice=advice)) from None
 
     def _empirical(self, group: Sequence[Summand], seeds: Seeds | None = None, as_mean: bool = False) -> Vectors:
-        edges, vectors = group[0].outputs, []
-        found = pull(seeds or _joined(each.seeds for each in group), edges, held=edges)
-        for edge, gradient in zip(edges, found, strict=True):
-            if gradient is not None:
-                outputs = Outputs.by_example(edge)
-                least = outputs.shape[:-1].numel() if as_mean else 1
-                weight = torch.stack([each.weight / max(each.count, least) for each in group]).amax()
-                scale = torch.where(weight > 0, weight.rsqrt(), 0.0)
-                vectors.append((outputs, scale * outputs.arrange(precise(gradient))))
+        seeds = seeds or _joined(each.seeds for each in group)
+        apart = [Outputs.by_example(edge) for edge in self.boundary.region(seeds)[1]]
+        edges = tuple(each.edges[0] for each in apart)
+        gradients = zip(apart, pull(seeds, edges, held=edges), strict=True)
+        reached = {each: precise(gradient) for each, gradient in gradients if gradient is not None}
+        whole = Outputs(tuple(each.edges[0] for each in reached), tuple(each.axes[0] for each in reached))
+        # The heads of one example share its row.
+        rows = [(whole, [*reached.values()])] if whole.aligned else [(each, [g]) for each, g in reached.items()]
+        vectors = []
+        for outputs, parts in rows:
+            count = outputs.shape[:-1].numel()
+            shares = [torch.minimum(each.share, each.weight / count) if as_mean else each.share for each in group]
+            share = torch.stack(shares).amax()
+            vectors.append((outputs, torch.where(share > 0, share.rsqrt(), 0.0) * outputs.arrange(*parts)))
         return vectors
+
+
+def _overlapping(summands: Sequence[Summand], without: Container[Summand]) -> Iterator[list[Summand]]:
+    """The groups that are linked by outputs in common."""
+    readers: dict[Edge, list[Summand]] = {}
+    left = {each: index for index, each in enumerate(summands) if each not in without}
+    for each in left:
+        for edge in each.outputs:
+            readers.setdefault(edge, []).append(each)
+    for first in list(left):
+        if first in left:
+            group = closure([first], lambda each: [other for edge in each.outputs for other in readers.pop(edge, ())])
+            yield sorted(group, key=left.pop)
 
 
 def _joined(all_seeds: Iterable[Seeds]) -> dict[Edge, Tensor]:

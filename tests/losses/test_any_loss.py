@@ -1,5 +1,7 @@
 """Every term that reads the model's outputs has curvature, with no further line."""
 
+import gc
+import weakref
 from functools import partial
 
 import pytest
@@ -70,6 +72,8 @@ CONVEX = {
     "one mean of two terms": lambda z: (F.cross_entropy(z, labels(z), reduction="none") + z.cosh().sum(1)).mean(),
     "example by example": lambda z: torch.stack([(row - 1).pow(4).sum() for row in z]).mean(),
     "a term and its square": lambda z: (term := z.exp().mean()) + term**2,
+    "two rows": lambda z: z.square().mean() + (z[2] - z[0]).square().sum(),
+    "logsumexp of squares": lambda z: (z - targets(z)).square().logsumexp(1).mean(),
     "in place": lambda z: z.clone().sub_(1).square_().mean().mul_(3),
 }
 
@@ -365,3 +369,82 @@ def test_the_empirical_fisher_of_a_hand_written_loss_is_that_of_torchs():
     for ours, theirs in ((squares, mse), (CONVEX["logsumexp"], cross_entropy)):
         matrices = (kf.empirical_fisher(model, partial(lambda f: f(model(x)), f)).to_dense() for f in (ours, theirs))
         assert error(*matrices) < 1e-12
+
+
+def test_heads_share_a_row_of_the_empirical_fisher():
+    model, x, _ = oracles.classification(N, (2, C))
+    halves = [Wrapped(model, lambda z, columns=columns: z[:, columns]) for columns in (slice(2), slice(2, None))]
+
+    def each():
+        return torch.logaddexp(halves[0](x), halves[1](x)).sum(1)
+
+    rows = oracles.jacobian(each(), oracles.trainable(model))
+    assert error(kf.empirical_fisher(model, lambda: each().mean()).to_dense(), rows.T @ rows / N) < 1e-12
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [lambda r: r.mean(0).sum(), lambda r: (r / len(r)).sum(), lambda r: C * r.mean(0).mean(), lambda r: (C * r).mean()],
+)
+def test_a_stand_in_does_not_depend_on_how_its_mean_is_written(reduce):
+    def factor(reduce, chunks):
+        torch.manual_seed(0)
+        model, x, _ = oracles.classification(8, (2, C))
+        opt = kf.KFAC.paper(model, lr=0.0, fisher="exact")
+        opt.step([lambda x=x: reduce((model(x) - x[:, :1]).abs()) for x in x.split(chunks)])
+        return next(iter(opt.preconditioner.blocks)).rule.moments["outputs"]
+
+    expected = factor(lambda r: r.sum(1).mean(), [8])
+    assert max(error(factor(reduce, chunks), expected) for chunks in ([8], [3, 5])) < 1e-12
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, a: ((z.square() * a).sum(1) + 1).sqrt().mean(),
+        lambda z, a: (z.square().mean() + a.square()).sqrt(),
+        lambda z, a: a.square() - (soft(z) * z).mean() + z.exp().mean(),
+    ],
+)
+def test_a_learned_weight_inside_the_loss_does_not_end_the_model(loss):
+    model, x = linear_problem()
+    model.a = nn.Parameter(torch.tensor(0.7).double())
+    expected = oracles.hessian(loss(model(x), model.a), list(model[0].parameters()))
+    assert error(kf.ggn(model, lambda: loss(model(x), model.a)).to_dense()[1:, 1:], expected) < 1e-12
+
+
+def test_a_curve_of_bare_parameters_has_the_classical_gauss_newton_matrix():
+    weights, t = nn.ParameterList([torch.tensor(each) for each in (2.0, 0.5, 0.1)]).double(), torch.rand(9).double()
+
+    def curve():
+        return weights[0] * (-weights[1] * t).exp() + weights[2]
+
+    expected = oracles.gauss_newton(weights, curve(), squares)
+    assert error(kf.ggn(weights, lambda: squares(curve())).to_dense(), expected) < 1e-12
+
+
+def test_an_unknown_operation_on_weights_and_data_is_a_model():
+    weights, x = nn.ParameterList([torch.randn(3, 2)]).double(), torch.randn(3, 3).double()
+    assert_ggn_is_the_hessian(
+        weights, lambda: mse(x @ weights[0]) + squares(torch.sparse.mm(x.to_sparse(), weights[0]))
+    )
+
+
+def test_a_mark_on_hidden_outputs_takes_nothing_from_a_mark_on_later_ones():
+    model, x, _ = oracles.classification(N, (2, 3, C))
+
+    def closure():
+        z = model[2](hidden := model[:2](x))
+        return kf.mark_loss(kf.mark_loss(squares(z), z), hidden)
+
+    assert error(kf.ggn(model, closure).to_dense(), oracles.gauss_newton(model, model(x), squares)) < 1e-12
+
+
+def test_a_model_that_keeps_its_outputs_is_freed():
+    model, x, _ = oracles.classification(N)
+    model.register_forward_hook(lambda module, _, outputs: setattr(module, "last", outputs))
+    kf.KFAC(model).step(partial(lambda model: squares(model(x)), model))
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
