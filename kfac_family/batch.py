@@ -15,7 +15,7 @@ from kfac_family.subject import Subject
 from kfac_family.tally import Tally
 from kfac_family.vectors import Vector
 from kfac_family.weighing import Chunk, Extent, is_empty, weight_of
-from kfac_layers.reduction import Reduction, summands_of
+from kfac_layers.reduction import Reduction
 
 Closure = Callable[[], Any]
 Closures = Closure | Iterable[Closure]
@@ -46,7 +46,7 @@ class Batch:
         needs: Need = Need.NOTHING,
         buffers: Callable[[], None] | None = None,
     ) -> None:
-        """`buffers` is what `subject.save_buffers()` would return, if the caller has that already."""
+        """`buffers` is what `subject.buffers.save()` would return, if the caller has that already."""
         self.subject, self.needs = subject, needs
         self.closures: Iterable[Closure] = as_chunks(closures)
         self.like = subject.like()
@@ -57,7 +57,7 @@ class Batch:
         self._loss_scale: Tensor | None = None
         self._precision = precision_as_now(self.like.device)
         # What brings back the start of the first evaluation.
-        self._rewinds = (subject.save_randomness(), buffers or subject.save_buffers()) if needs else ()
+        self._rewinds = (subject.save_randomness(), buffers or subject.buffers.save()) if needs else ()
 
     @classmethod
     def recorded(
@@ -95,7 +95,7 @@ class Batch:
         def visit(evaluation: Evaluation) -> None:
             if len(own) == len(losses):  # a closure may call backward() more than once
                 whole = alone and subject.ranks.size == 1
-                own.append([Reduction()] if whole else summands_of(evaluation.loss))
+                own.append([Reduction()] if whole else evaluation.summands())
                 if len(own) > len(earlier):
                     self._weigh(own)
                     self._hand_over(total)
@@ -129,7 +129,7 @@ class Batch:
 
         def visit(evaluation: Evaluation) -> None:
             if len(own) == len(losses):
-                own.append(summands_of(evaluation.loss))
+                own.append(evaluation.summands())
             self._keep(evaluation)
             self._observe(evaluation, own[-1], observe)
 
@@ -163,7 +163,7 @@ class Batch:
         subject = self.subject
         self.closures = list(self.closures)
         with ExitStack() as stack:
-            stack.callback(subject.save_buffers())
+            stack.callback(subject.buffers.save())
             stack.callback(subject.put_gradients, subject.take_gradients())
             stack.enter_context(subject.ranks.unsynchronised(buffers=True))
             for closure in self.closures:
@@ -231,8 +231,10 @@ class Batch:
             visit(evaluation)
 
         kernels = self.subject.twice_differentiable() if Need.CURVATURE in self.needs else nullcontext()
+        outside = self.subject.buffers.noting_other_modules() if self.needs else nullcontext()
         with kernels:
-            with self._precision(), torch.enable_grad(), evaluating(self.subject, wanted, note_visit) as backward:
+            watch = evaluating(self.subject, wanted, note_visit)
+            with self._precision(), torch.enable_grad(), watch as backward, outside:
                 loss = closure()
             if not visited and _is_loss(loss):
                 backward(loss)
@@ -245,7 +247,7 @@ class Batch:
         subject = self.subject
         with ExitStack() as stack:
             stack.callback(subject.save_randomness())
-            stack.callback(subject.save_buffers())
+            stack.callback(subject.buffers.save())
             # A closure may clear or clip gradients, which must not reach the real ones.
             stack.callback(subject.put_gradients, subject.take_gradients())
             stack.enter_context(subject.ranks.unsynchronised(buffers=True))

@@ -2,35 +2,83 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
 _NUMBERS = (bool, int, float)
 
 
-def save_buffers(model: nn.Module) -> Callable[[], None]:
-    """Return a function that puts the buffers back as they are now."""
-    saved = [
-        (module, vars(module).copy(), [(name, each, _copy(each)) for name, each in module._buffers.items()])
-        for module in model.modules()
-        if module._buffers
-    ]
+class Buffers:
+    """Those of a model, and of the other modules that its closures were seen to call, such as a discriminator."""
 
-    def restore() -> None:
-        for module, attributes, buffers in saved:
-            for name, buffer, copy in buffers:
-                module._buffers[name] = buffer
-                if buffer is not None and copy is not None:
-                    _write(buffer, copy)
-            if "_initialize_hook" not in attributes:
-                _restore_numbers(module, attributes)
-            elif "_initialize_hook" not in vars(module) and hasattr(module, "reset_running_stats"):
-                module.reset_running_stats()  # type: ignore[operator]  # a lazy norm had none to copy
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._others = WeakKeyDictionary[nn.Module, _Saved]()  # as they were when first called
 
-    return restore
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Buffers, (self._model,)
+
+    def save(self) -> Callable[[], None]:
+        """Return a function that puts the buffers back as they are now."""
+        holders = chain(_holders(self._model), self._others) if self._others else _holders(self._model)
+        saved = {module: _Saved.of(module) for module in holders}
+
+        def restore() -> None:
+            for module, state in ({**self._others, **saved} if self._others else saved).items():
+                state.put_back(module)
+
+        return restore
+
+    def noting_other_modules(self) -> AbstractContextManager[Any]:
+        own = set(_holders(self._model))
+
+        def note(module: nn.Module, inputs: Any) -> None:
+            if module._buffers and module not in own and module not in self._others:
+                self._others[module] = _Saved.of(module)
+
+        return register_module_forward_pre_hook(note)
+
+
+class _Saved(NamedTuple):
+    buffers: list[tuple[str, Tensor | None, Tensor | None]]  # the name, the buffer and its values
+    numbers: dict[str, Any]  # a flag or a length often says what a buffer holds, as in a cache of positions
+    lazy: bool
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "_Saved":
+        buffers = [(name, each, _copy(each)) for name, each in module._buffers.items()]
+        numbers = {name: value for name, value in vars(module).items() if value is None or type(value) in _NUMBERS}
+        return cls(buffers, numbers, "_initialize_hook" in vars(module))
+
+    def put_back(self, module: nn.Module) -> None:
+        for name, buffer, copy in self.buffers:
+            module._buffers[name] = buffer
+            if buffer is not None and copy is not None:
+                _write(buffer, copy)
+        now = vars(module)
+        if not self.lazy:
+            for name, value in self.numbers.items():
+                if name != "training" and type(now.get(name) if value is None else value) in _NUMBERS:
+                    now[name] = value
+        elif "_initialize_hook" not in now and hasattr(module, "reset_running_stats"):
+            module.reset_running_stats()  # type: ignore[operator]  # a lazy norm had none to copy
+
+
+def _holders(model: nn.Module) -> list[nn.Module]:
+    """The modules that have buffers. It runs in every step, and `modules()` is several times slower."""
+    found, seen = [model], {None, model}
+    for module in found:
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                found.append(child)  # type: ignore[arg-type]
+    return [module for module in found if module._buffers]
 
 
 @contextmanager
@@ -76,15 +124,3 @@ def _write(buffer: Tensor, copy: Tensor) -> None:
     else:
         # Through .data, because a retained graph would take a new version for a changed value.
         buffer.data.copy_(copy)
-
-
-def _restore_numbers(module: nn.Module, attributes: dict[str, Any]) -> None:
-    """A flag or a length often says what a buffer holds, as in a cache of positions, so they go back together."""
-    now = vars(module)
-    for name, value in attributes.items():
-        if (
-            now.get(name) is not value
-            and name != "training"
-            and type(now.get(name) if value is None else value) in _NUMBERS
-        ):
-            now[name] = value

@@ -16,6 +16,7 @@ from kfac_layers.coverage import Coverage
 from kfac_layers.graph import Graph, add_to, edge_of, operation, pull
 from kfac_layers.outputs import precise
 from kfac_layers.recorder import Backward, backward_of
+from kfac_layers.reduction import Reduction, summands_of
 from kfac_layers.terms import Vectors
 
 FORWARD_OUTSIDE = """\
@@ -28,7 +29,7 @@ class Evaluation:
 
     def __init__(self, subject: Subject, loss: Tensor, recorder: Recorder, backward: Backward) -> None:
         self.loss, self.loss_scale = loss, recorder.loss_scale
-        self.recomputes = recorder.recomputes
+        self.recomputes, self._looped_over = recorder.recomputes, recorder.counts.looped_over
         self.graph = Graph([loss.grad_fn or edge_of(loss)[0]])
         # Other forward passes, such as a target's or another micro-batch's, are no part of this loss.
         self.uses = [use for use in recorder.uses if use.edge.node in self.graph]
@@ -53,7 +54,7 @@ class Evaluation:
     def _step_aside(self) -> None:
         self._aside.callback(self._bystanders.send_away(self._subject.parameters.values()))
         if self.recomputes:
-            self._aside.callback(self._subject.save_buffers())
+            self._aside.callback(self._subject.buffers.save())
 
     @contextmanager
     def _as_plain_torch(self) -> Iterator[None]:
@@ -110,12 +111,16 @@ class Evaluation:
         found = pull(seeds, [*(use.edge[:2] for use in uses), *map(edge_of, parameters)])
         return _by_use(uses, found), found[len(uses) :]
 
+    def summands(self) -> list[Reduction]:
+        """How each term of the loss was reduced over the examples."""
+        return summands_of(self.loss, self._looped_over)
+
     def reaches(self, parameter: Tensor) -> bool:
         return id(parameter) in self.graph.leaves
 
     def used_unseen(self, names: Collection[str]) -> set[str]:
         """Those of these parameters whose gradient the uses' rows do not add up to, penalties aside."""
-        return self._coverage.used_unseen(names)
+        return self._coverage.used_unseen(names, (use.edge.node for use in self.uses))
 
     @cached_property
     def _coverage(self) -> Coverage:

@@ -64,7 +64,7 @@ class Intake:
         else:
             if subject.unready and self.recipe.needs_now(measuring=True):
                 Batch(subject, closure := list(as_chunks(closure))).initialise()
-            undo.append(buffers := subject.save_buffers())
+            undo.append(buffers := subject.buffers.save())
             loss, batch, curvature, statistics = self._evaluate(closure, subsample, buffers)
         with torch.no_grad():
             step = Step(self.recipe.steps, subject, [*zip(groups, self.names, strict=True)], loss, batch, curvature)

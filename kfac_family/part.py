@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from enum import Flag, auto
 from itertools import zip_longest
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
@@ -64,6 +64,12 @@ class Part:
                 if type(inner) is not Tensor and isinstance(inner, Part):
                     found += inner.parts(idle)
         return found
+
+    def __copy__(self) -> Self:
+        # Each step copies a rule for each stack, and the default way takes ten times as long.
+        twin = object.__new__(type(self))
+        twin.__dict__ = vars(self).copy()
+        return twin
 
     def __repr__(self) -> str:
         shown = (

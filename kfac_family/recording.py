@@ -18,7 +18,7 @@ from kfac_family.precision import precision_as_now
 from kfac_family.subject import Subject
 from kfac_family.tally import Tally
 from kfac_family.weighing import is_empty, rank_shares, speaker
-from kfac_layers.reduction import Reduction, summands_of
+from kfac_layers.reduction import Reduction
 
 
 class Plan(NamedTuple):
@@ -76,7 +76,7 @@ class Recording:
             )
         first = not self.complete
         if first:
-            self.undo = [self.subject.save_buffers(), *([self._blocks.save_plan()] if self._blocks else [])]
+            self.undo = [self.subject.buffers.save(), *([self._blocks.save_plan()] if self._blocks else [])]
             self.plan = plan()
         needs, wanted, _ = self.plan
         stack = self._open = ExitStack()
@@ -88,6 +88,8 @@ class Recording:
                 if wanted or needs or self.subject.ranks.several:
                     again = self._repeatable(closure, first) if closure and needs else None
                     stack.enter_context(evaluating(self.subject, wanted, partial(self._visit, plan, again)))
+                    if needs:
+                        stack.enter_context(self.subject.buffers.noting_other_modules())
                 else:
                     parameters = self.subject.parameters.items()
                     held = {name: (ref(each), each._version) for name, p in parameters if (each := p.grad) is not None}
@@ -129,7 +131,7 @@ class Recording:
 
     def _repeatable(self, closure: Closure, first: bool) -> Closure:
         rewind, precision = self.subject.save_randomness(), precision_as_now(self.subject.like().device)
-        restore_buffers = self.undo[0] if first else self.subject.save_buffers()
+        restore_buffers = self.undo[0] if first else self.subject.buffers.save()
 
         def again() -> Any:
             rewind()
@@ -147,7 +149,7 @@ class Recording:
         if self.plan.needs:
             evaluation.refuse_hidden_layers()
             evaluation.refuse_forward_outside()
-        summands = summands_of(evaluation.loss)
+        summands = evaluation.summands()
         empty = is_empty(summands)
         own = Pass(evaluation.loss.detach().reshape(()).to(self.subject.like()), speaker(summands), empty, again)
         ours = any(evaluation.reaches(each) for each in parameters if each.requires_grad)

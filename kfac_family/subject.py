@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from kfac_family.buffers import save_buffers
+from kfac_family.buffers import Buffers
 from kfac_family.loss_terms import TermRow
 from kfac_family.ranks import Ranks
 from kfac_family.vectors import Vector, working_like
@@ -35,7 +35,7 @@ class Subject:
             raise ValueError(DATA_PARALLEL)
         while isinstance(model, DistributedDataParallel) or hasattr(model, "_orig_mod"):
             model = model.module if isinstance(model, DistributedDataParallel) else model.get_submodule("_orig_mod")
-        self.model = model
+        self.model, self.buffers = model, Buffers(model)
         self.parameters: Vector = {}
         self.terms: list[TermRow] = []  # of the last loss whose curvature was taken
         self.unready = True  # whether parameters may still be lazy, or on the meta device
@@ -113,10 +113,6 @@ class Subject:
     def put_gradients(self, gradients: Vector) -> None:
         for name, gradient in gradients.items():
             self.parameters[name].grad = gradient
-
-    def save_buffers(self) -> Callable[[], None]:
-        """Return a function that puts running statistics and other buffers back as they are now."""
-        return save_buffers(self.model)
 
     def save_randomness(self) -> Callable[[], None]:
         """Return a function that puts the global random streams back as they are now."""

@@ -107,5 +107,5 @@ def _arrangements(edges: tuple[Edge, ...]) -> Iterator[Outputs]:
     """Ways to see the outputs as rows: by element, last axis, channel, example, first axis, and as a whole."""
     for chosen in (slice(0), slice(-1, None), slice(1, 2), slice(1, None), slice(1), slice(None)):
         axes: tuple[Axes, ...] = tuple(tuple(range(-len(shape_of(edge)), 0)[chosen]) for edge in edges)
-        if (outputs := Outputs(edges, axes)).aligned:
+        if (outputs := Outputs(edges, axes)).aligned and outputs.shape.numel():
             yield outputs

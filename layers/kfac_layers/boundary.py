@@ -1,7 +1,7 @@
 """Where, in the graph of a scalar, the model ends and the loss begins."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 from math import inf
 
@@ -30,7 +30,8 @@ KINKS = frozenset(
 )
 LOG_NORMALISERS = frozenset({"LogSoftmax", "Logsumexp", "LogSigmoid"})
 NORMALISERS = frozenset({"Softmax", "Sigmoid"})
-GUARDS = RESHAPES | {"Add", "Clamp", "ClampMin", "Gather", "Index", "Neg", "Rsub"}  # before a logarithm
+LOGARITHMS = frozenset({"Log", "Log10", "Log1P", "Log2", "Xlogy"})
+GUARDS = frozenset({"Clamp", "ClampMin", "Div", "Where"})  # as probabilities are kept in range, or chosen
 
 
 def reads_examples(root: Node) -> bool:
@@ -44,6 +45,10 @@ def reads_examples(root: Node) -> bool:
         seen |= new
         pending += new
     return False
+
+
+def _normalises(node: Node) -> bool:
+    return operation(node) in NORMALISERS | LOG_NORMALISERS
 
 
 def _brings_in_examples(node: Node, varies: Callable[[Node], bool]) -> bool:
@@ -84,8 +89,10 @@ class Boundary:
             self._sort(node)
         if not self.data and not self.recognised:  # a function of bare parameters
             self.data, self._ends = live, leaves
-        self._trace_log_probabilities(chosen)
         self._summed = self._linearly_summed()
+        # What a module returns, and the loss only adds up, is the loss of each example.
+        self._ends -= {node for node in returned & self._summed if self.edges(node)} - chosen
+        self._trace_log_probabilities(chosen)
         self.outputs: set[Node] = set()
         self.curved: set[Node] = set()  # the parts of the loss that are not linear in the outputs
         self._divide()
@@ -104,9 +111,12 @@ class Boundary:
             return all(child not in self.data for child, _ in self._operands[node][1:])
         return name in SUMS or (name in PRODUCTS and len(self.edges(node)) <= 1)
 
-    def is_piecewise_linear(self, node: Node) -> bool:
+    def is_kink(self, node: Node) -> bool:
         is_norm = abs(getattr(node, "_saved_ord", 2)) in (1, inf)
-        return is_norm or operation(node) in KINKS or self.is_linear(node)
+        return is_norm or (operation(node) in KINKS and not self.is_linear(node))
+
+    def is_piecewise_linear(self, node: Node) -> bool:
+        return self.is_kink(node) or self.is_linear(node)
 
     def passes(self, node: Node) -> bool:
         """Whether the node is a linear part of the loss."""
@@ -163,10 +173,10 @@ class Boundary:
                 send(zip(self._operands[node], results if isinstance(results, tuple) else (results,), strict=True))
         return arrived
 
-    def upstream_of_outputs(self) -> set[Node]:
-        """The nodes that act on the examples, and all that those depend on. Penalties on the weights are the rest."""
-        loss = self.linear_part(self._order[0])
-        return closure((node for node in loss if node in self.data and not self.passes(node)), self._children)
+    def upstream_of_outputs(self, among: Container[Node]) -> set[Node]:
+        """All that the loss's terms depend on, if they read the examples and are `among` some nodes."""
+        ends = (node for node in self.linear_part(self._order[0]) if node in self.data and not self.passes(node))
+        return closure((node for node in ends if node in among), self._children)
 
     def _position(self, edge: Edge) -> tuple[int, int]:
         return self._rank[edge[0]], edge[1]
@@ -212,27 +222,30 @@ class Boundary:
 
     def _trace_log_probabilities(self, chosen: set[Node]) -> None:
         """Move the model's end below each logarithm of probabilities that it returns, or that the loss takes."""
+        probabilities: set[Node] = set()
+        for node in self.bottom_up():
+            is_plain = self._is_plain(node) or (operation(node) in GUARDS and node not in self._weighted)
+            if node not in chosen and (
+                operation(node) in NORMALISERS or (is_plain and self._takes(node, probabilities))
+            ):
+                probabilities.add(node)
         returned = closure(self._ends, lambda node: (each for each, _ in self.edges(node) if self._is_plain(node)))
-        ways = [
-            [node] if operation(node) in LOG_NORMALISERS else self._way_to_logits(node)
-            for node in self._order
-            if operation(node) in LOG_NORMALISERS or operation(node) in ("Log", "Xlogy")
-        ]
-        ways = [way for way in ways if way and chosen.isdisjoint(way[1:]) and not returned.isdisjoint(way)]
-        logarithms = closure((way[0] for way in ways), lambda node: filter(self._is_plain, self._users[node]))
-        logits = [child for way in ways for child, _ in self.edges(way[-1])]
-        self._ends = self._ends.difference(logarithms, *ways).union(logits)
+        logarithms, ways = [], set[Node]()
+        for node in self._order:
+            if operation(node) in LOG_NORMALISERS or (
+                operation(node) in LOGARITHMS and self._takes(node, probabilities)
+            ):
+                way = closure([node], lambda each: () if _normalises(each) else self._children(each))
+                if not returned.isdisjoint(way):
+                    logarithms.append(node)
+                    ways |= way
+        logits = [child for node in filter(_normalises, ways) for child, _ in self.edges(node)]
+        ways |= closure(logarithms, lambda node: filter(self._is_plain, self._users[node]))
+        self._ends = self._ends.difference(ways).union(logits)
 
-    def _way_to_logits(self, logarithm: Node) -> list[Node]:
-        """The nodes from a logarithm down to a softmax or sigmoid, if it is taken of one."""
-        way = [logarithm]
-        while len(edges := self.edges(way[-1])) == 1 and way[-1] not in self._weighted:
-            way.append(edges[0][0])
-            if operation(way[-1]) in NORMALISERS:
-                return way
-            if operation(way[-1]) not in GUARDS:
-                break
-        return []
+    def _takes(self, node: Node, nodes: set[Node]) -> bool:
+        """Whether the node's operands are all among the nodes."""
+        return bool(children := self._children(node)) and nodes.issuperset(children)
 
     def _is_plain(self, node: Node) -> bool:
         return node not in self._weighted and self.is_linear(node)

@@ -59,16 +59,20 @@ class Counts:
 
     def __init__(self, time_first: Container[tuple[int, ...]]) -> None:
         self._time_first = time_first
+        self.looped_over: set[int] = set()  # the lengths of tensors that were taken apart along their first axis
         self._latest: list[_Read] = []  # since the last call that computed something
         self._divisors: list[_Read] = []  # as in `1 / len(x) * ...`, where other calls precede the product
         self._earlier: dict[CodeType, set[float]] = {}
         self._stored: dict[tuple[CodeType, str | None], _Read] = {}
+        self._rows: dict[int, set[int]] = {}  # those that were picked, by the tensor's length
         self._totals: dict[int, Tensor] = {}
 
     def note(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
         """Take in a finished call, and return its result."""
         if func in _REDUCTIONS and args and result.grad_fn and args[0].shape[:2] in self._time_first:
             notes_on(result.grad_fn)[TIME_FIRST] = True
+        if func is Tensor.unbind or func is Tensor.__getitem__:
+            self._note_rows(func, *args, *kwargs.values())
         if func in _WATCHED and args and not torch.compiler.is_compiling():
             if func in _SIZES or func in _VALUES:
                 self._note_read(func, args, kwargs, result)
@@ -85,6 +89,16 @@ class Counts:
             result.grad_fn.metadata[TORCH_MEAN] = True
         self._latest = []
         return result
+
+    def _note_rows(self, func: Callable[..., Any], tensor: Tensor, index: Any = 0) -> None:
+        if type(index) is not int or not isinstance(tensor, Tensor) or tensor.is_nested:
+            return
+        if func is Tensor.__getitem__:
+            (picked := self._rows.setdefault(len(tensor), set())).add(index % len(tensor))
+            if 1 < len(picked) == len(tensor):
+                self.looped_over.add(len(tensor))
+        elif index == 0:
+            self.looped_over.add(len(tensor))
 
     def _gives_a_total(self, func: Callable[..., Any], args: Sequence[Any]) -> bool:
         if func in _TOTALS:

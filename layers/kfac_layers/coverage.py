@@ -1,11 +1,11 @@
 """Checks, against the autograd graph, that the recorded uses of a parameter are all its uses."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from torch import Tensor
 
-from kfac_layers.boundary import Boundary
-from kfac_layers.graph import RESHAPES, Graph, Node, operation, shape_of
+from kfac_layers.boundary import LOOKUPS, Boundary
+from kfac_layers.graph import RESHAPES, Graph, Node, closure, operation, shape_of
 
 
 class Coverage:
@@ -18,7 +18,7 @@ class Coverage:
         recorded: Mapping[str, Collection[int]],
         boundary: Callable[[], Boundary],
     ) -> None:
-        self._boundary = boundary
+        self._graph, self._boundary = graph, boundary
         self._unseen = [
             (name, node)
             for name, tensor in parameters.items()
@@ -27,11 +27,19 @@ class Coverage:
             if node._sequence_nr() not in recorded.get(name, ())
         ]
 
-    def used_unseen(self, names: Collection[str]) -> set[str]:
-        """Those of the parameters that act on the examples in some way that no adapter saw. A penalty does not."""
+    def used_unseen(self, names: Collection[str], layers: Iterable[Node]) -> set[str]:
+        """Those of the parameters that act on the examples in some way that no adapter saw.
+
+        A penalty does not, nor does one on the rows that a batch looks up: a term that reads none of the `layers`.
+        """
         suspects = [(name, node) for name, node in self._unseen if name in names and shape_of((node, 0)).numel()]
-        model = self._boundary().upstream_of_outputs() if suspects else ()
-        return {name for name, node in suspects if node in model}
+        if not suspects:
+            return set()
+        in_any_term = self._boundary().upstream_of_outputs(self._graph)
+        beside_layers = self._boundary().upstream_of_outputs(closure(layers, self._graph.users.__getitem__))
+        return {
+            name for name, node in suspects if node in (beside_layers if operation(node) in LOOKUPS else in_any_term)
+        }
 
     def used_before(self, number: int) -> str | None:
         """A parameter that was applied to examples before the node with this number was made."""

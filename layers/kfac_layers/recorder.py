@@ -79,7 +79,7 @@ class Recorder(UnobtrusiveMode):
         self.time_first: set[tuple[int, ...]] = set()  # leading shapes known to be (time, examples)
         self._names = {id(tensor): name for name, tensor in parameters.items() if tensor.requires_grad}
         self._parameters, self._wanted, self._on_backward = parameters, wanted, on_backward
-        self._counts = Counts(self.time_first)
+        self.counts = Counts(self.time_first)
         self._handlers = {function: entry.handle for entry in ADAPTERS.values() for function in entry.functions}
 
     def __torch_function__(
@@ -92,10 +92,10 @@ class Recorder(UnobtrusiveMode):
         self.overwrites.before(func, args, kwargs)
         handle = self._handlers.get(func)
         if handle is not None and torch.is_grad_enabled():
-            return self._counts.note(func, args, kwargs, self._adapt(handle, func, args, kwargs))
+            return self.counts.note(func, args, kwargs, self._adapt(handle, func, args, kwargs))
         if (func is Tensor.backward or func is torch.autograd.backward) and self._on_backward is not None:
             return self._divert_backward(self._on_backward, args[0], **kwargs)
-        result = self._counts.note(func, args, kwargs, func(*args, **kwargs))
+        result = self.counts.note(func, args, kwargs, func(*args, **kwargs))
         if func is torch.autograd.grad:
             self.derivatives += [tensor for tensor in result if tensor is not None and tensor.requires_grad]
         elif func is Tensor.register_hook:

@@ -1,6 +1,6 @@
 """Reads from a loss's graph the terms that it adds up, and what each was divided by."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import accumulate
 from math import isclose, isfinite, nan, prod
 from operator import mul
@@ -96,7 +96,7 @@ def _leading(root: _Path) -> Reduction:
     return min(found, key=lambda each: (each[1].penalty, not _is_loss(each[0].node)))[1] if found else Reduction()
 
 
-def summands_of(loss: Tensor) -> list[Reduction]:
+def summands_of(loss: Tensor, looped_over: Container[float]) -> list[Reduction]:
     """All the summands, those that were divided alike as one. Call before `backward()`."""
     merged: dict[tuple[float, bool, bool, bool], Reduction] = {}
     for _, each in _read(_Path(loss.grad_fn, loss.output_nr), declared=True):
@@ -108,7 +108,11 @@ def summands_of(loss: Tensor) -> list[Reduction]:
                 terms=known.terms + each.terms, repeats=known.repeats + each.repeats, doubts=tuple(doubts)
             )
         merged[key] = each
-    return list(merged.values())
+    # So may as many means as a loop took rows.
+    return [
+        each._replace(doubts=(*each.doubts, each.repeats)) if each.size and each.repeats in looped_over else each
+        for each in merged.values()
+    ]
 
 
 def _read(root: _Path, declared: bool) -> list[tuple[_Path, Reduction]]:
@@ -173,7 +177,8 @@ def _through(path: _Path, constant: float | None) -> tuple[_Path, list[tuple[Any
     if name in ("Mean", "Sum", "Nansum"):
         return _reduced(path, node) if shape_of(_children(node)[0]) else path, below
     if name == "Dot" and not path.reduced:
-        return _reduced(path, node)._replace(kept=tuple(float(each.sum()) for each in _fixed_operands(node))), []
+        totals = tuple(float(each.sum()) for each in _fixed_operands(node))
+        return _reduced(path, node)._replace(kept=totals, normalised=_among(1, totals)), []
     if name == "Pow" and not path.reduced and getattr(below[0][0], "_saved_ord", nan) == node._saved_exponent:
         return _reduced(path, below[0][0]), []
     if name == "Stack" and not shape_of(_children(node)[0]):  # of the loss's terms, or of single examples
@@ -196,7 +201,8 @@ def _reduced(path: _Path, node: Any) -> _Path:
     scale, branch = count if is_mean else 1, path.branch or (node, path.divisor)
     path = path._replace(divisor=path.divisor * scale, size=path.size * scale, terms=path.terms * count, branch=branch)
     if not over_examples:
-        return path._replace(in_doubt=True) if TIME_FIRST in node.metadata and is_mean != path.mean else path
+        may_be_time = TIME_FIRST in node.metadata or operation(_children(node)[0][0]) == "Stack"
+        return path._replace(in_doubt=True) if may_be_time and is_mean != path.mean else path
     if is_mean:
         return path._replace(mean=True, in_doubt=False, repeats=repeats, counts=(count, *shape[:1]))
     counts = (count, *accumulate(shape, mul), prod(shape[:1]) * prod(shape[2:]))

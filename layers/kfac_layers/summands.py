@@ -28,7 +28,7 @@ class Summand:
     weight: Tensor  # the size of its coefficient in the loss
     share: Tensor  # c, if it is `c * sum(l)`: the weight, with every mean and constant factor inside it
     marked: bool
-    piecewise_linear: bool  # whether all that is `curved` is
+    piecewise_linear: bool
 
 
 @dataclass
@@ -58,8 +58,8 @@ def take_apart(boundary: Boundary, root: Edge, seed: Tensor, recognised: Sequenc
         for edge, weight in boundary.descend({top: seed.abs()}, lambda node: node in scalars and passes(node)).items():
             seeds = boundary.descend({edge: weight}, passes)
             add_to(closed, [(each, seeds.pop(each)) for each in list(seeds) if not is_open(each[0])])
-            if seeds:
-                parts.summands.append(_summand(boundary, edge, weight, seeds, marked))
+            seeds = {each: seed for each, seed in seeds.items() if _reads_anything(boundary, each)}
+            parts.summands += _summands(boundary, edge, precise(weight).abs().amax(), seeds, marked) if seeds else []
         inner = [edge for edge in boundary.marks if edge != top] if closed else []
         found = pull(closed, [*(term.edge for term in terms), *inner], held=inner)
         add_to(weights, zip((term.edge for term in terms), found, strict=False))
@@ -77,33 +77,60 @@ def _scalar_sums(boundary: Boundary) -> set[Node]:
     return found
 
 
-def _summand(boundary: Boundary, edge: Edge, weight: Tensor, seeds: dict[Edge, Tensor], marked: bool) -> Summand:
-    bent = [each for each in seeds if each[0] not in boundary.outputs]
-    softmaxes = [each for each in bent if _is_log_of_softmax(boundary, each[0], marked)]
-    curved = [each for each in bent if each not in softmaxes]
-    kinked = all(map(boundary.is_piecewise_linear, boundary.region(curved)[0]))
-    nodes, weight = boundary.linear_part(edge[0]), precise(weight).abs().amax()
-    share = _share(boundary, nodes, weight, bent or seeds)
-    outputs = boundary.region(seeds)[1]
-    return Summand(_name(nodes, bent), seeds, softmaxes, curved, outputs, weight, share, marked, kinked)
+def _reads_anything(boundary: Boundary, edge: Edge) -> bool:
+    """A term over an empty selection, such as the boxes of a batch that has none, does not."""
+    while shape_of(edge).numel() and edge[0] not in boundary.outputs and len(below := boundary.edges(edge[0])) == 1:
+        edge = below[0]
+    return bool(shape_of(edge).numel())
+
+
+def _summands(boundary: Boundary, top: Edge, weight: Tensor, seeds: dict[Edge, Tensor], marked: bool) -> list[Summand]:
+    """Kinks stand apart from the smooth terms of the same sum, unless those have kinks too, which may cancel them."""
+    nodes = boundary.linear_part(top[0])
+    regions = {each: boundary.region([each])[0] for each in seeds if each[0] not in boundary.outputs}
+    kinked = [each for each, region in regions.items() if all(map(boundary.is_piecewise_linear, region))]
+    smooth = [each for each in regions if each not in kinked]
+    may_cancel = any(boundary.is_kink(node) for each in smooth for node in regions[each])
+
+    def summand(own: Sequence[Edge], named_from: Sequence[Node]) -> Summand:
+        bent = [each for each in own if each in regions]
+        softmaxes = [each for each in bent if _is_log_of_softmax(boundary, each[0], marked)]
+        return Summand(
+            name=_name(named_from, bent),
+            seeds={each: seeds[each] for each in own},
+            softmaxes=softmaxes,
+            curved=[each for each in bent if each not in softmaxes],
+            outputs=boundary.region(own)[1],
+            weight=weight,
+            share=_share(boundary, nodes, weight, bent or own),
+            marked=marked,
+            piecewise_linear=all(each in kinked for each in bent),
+        )
+
+    if not kinked or not smooth or may_cancel:
+        return [summand(list(seeds), nodes)]
+    groups = kinked, [each for each in seeds if each not in kinked]
+    return [summand(own, [node for node, _ in own]) for own in groups]
 
 
 def _share(boundary: Boundary, nodes: Sequence[Node], weight: Tensor, ends: Iterable[Edge]) -> Tensor:
     """The largest product of means and scalar factors on a way to the ends. Masks and the like belong to `l`."""
     shares = {nodes[0]: weight}
     for node in nodes:
-        shares[node] = shares[node] * _factor(boundary, node)
+        shares[node] = shares[node] * _factor(boundary, node, weight)
         for child, _ in boundary.edges(node) if boundary.passes(node) else ():
             shares[child] = torch.maximum(shares.get(child, shares[node]), shares[node])
     return torch.stack([shares[node] for node, _ in ends]).amax()
 
 
-def _factor(boundary: Boundary, node: Node) -> Tensor | float:
+def _factor(boundary: Boundary, node: Node, like: Tensor) -> Tensor | float:
     name = operation(node)
     if name in ("Mul", "Div") and boundary.passes(node):
         other = node._saved_other if node.next_functions[0][0] in boundary.data else node._saved_self
-        size = precise(other).abs().reshape(()) if torch.is_tensor(other) and other.numel() == 1 else other
-        return 1.0 if torch.is_tensor(size) and size.ndim else abs(size) ** (1 if name == "Mul" else -1)
+        if torch.is_tensor(other) and other.numel() != 1:
+            return 1.0
+        size = torch.as_tensor(other, dtype=like.dtype, device=like.device).reshape(()).abs()
+        return size if name == "Mul" else 1 / size
     if node in boundary.outputs or (name != "Mean" and getattr(node, "_saved_reduction", None) != get_enum("mean")):
         return 1.0
     count = shape_of(boundary.edges(node)[0]).numel() / max(1, shape_of((node, 0)).numel())

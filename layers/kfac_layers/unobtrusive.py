@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch.nn.modules import module as modules
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils import checkpoint
@@ -75,6 +76,7 @@ class _Replacements:
                 (modules, "_has_any_global_hook", lambda original: False),  # torch.compile would warn of that hook
                 (modules, "BackwardHook", _noted_hook),
                 (torch.overrides, "has_torch_function", _is_overridden),
+                (F, "handle_torch_function", _hand_over),
                 (checkpoint, "_checkpoint_without_reentrant_generator", _checkpoint),
             ):
                 stack.callback(setattr, owner, name, original := getattr(owner, name))
@@ -98,6 +100,12 @@ def _is_overridden(original: Call, tensors: Any) -> Any:
             for _ in active:
                 stack.callback(_push_mode, _pop_mode())
         return original(tensors)
+
+
+def _hand_over(original: Call, function: Call, /, *args: Any, **options: Any) -> Any:
+    if function is F.l1_loss:  # torch 2.11 to 2.13 leave out its weight when they hand it to a mode
+        options["weight"] = sys._getframe(1).f_locals["weight"]
+    return original(function, *args, **options)
 
 
 def _noted_hook(original: Call, *arguments: Any) -> Any:

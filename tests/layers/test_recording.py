@@ -156,6 +156,7 @@ UNSEEN = {
     "a view": lambda h, w: torch.tensordot(h, w.T, 1),
     "a Function": Product.apply,
     "its norm": lambda h, w: h * w.norm(),
+    "looked-up rows": lambda h, w: h * w[[0, 1] * 4],
     "one row": lambda h, w: h + w[0],
     "as an input": lambda h, w: h + F.linear(w, torch.eye(3)).sum(0),
 }
@@ -191,6 +192,7 @@ def test_a_cast_that_autocast_shares_with_an_unseen_operation_is_found():
     "penalty",
     [
         lambda w: w.square().sum(),
+        lambda w: w[[0, 2, 0]].square().sum(),
         lambda w: (w @ w.T - torch.eye(3)).norm(),
         lambda w: F.mse_loss(w, torch.ones(3, 3)),
         lambda w: F.l1_loss(w, torch.ones(3, 3)),
@@ -293,3 +295,18 @@ def test_torch_is_left_as_it_was_when_blocks_end_out_of_order():
         second.step()
     assert replaceable() == before
     assert not torch.overrides._get_current_function_mode_stack()
+
+
+@pytest.mark.parametrize("method", ["kbfgs", "newton-cg"])
+@pytest.mark.parametrize("interface", ["closure", "record"])
+def test_the_buffers_of_a_module_outside_the_model_advance_once(interface, method):
+    generator, x, seen = nn.Linear(3, 3), torch.randn(8, 3), []
+    critic = nn.Sequential(nn.utils.spectral_norm(nn.Linear(3, 3)), nn.BatchNorm1d(3), nn.Linear(3, 1))
+    plain = deepcopy(critic)
+    squared_error(plain, generator(x))
+    stepped(
+        method, generator, lambda: seen.append(squared_error(critic, generator(x))) or seen[-1], interface, lr=1e-12
+    )
+    assert len(seen) > 1
+    torch.testing.assert_close(seen, [seen[0]] * len(seen))
+    torch.testing.assert_close(list(critic.buffers()), list(plain.buffers()))

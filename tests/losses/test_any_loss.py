@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributions import Categorical
 from transformers.trainer_pt_utils import LabelSmoother
 
 import kfac_family as kf
@@ -181,6 +182,13 @@ ENDINGS = {
     "minus logsumexp": (lambda z: z - z.logsumexp(1, keepdim=True), negative_mean, cross_entropy),
     "softmax": (lambda z: z.softmax(1), lambda p: negative_mean(p.log()), cross_entropy),
     "softmax, picked first": (lambda z: z.softmax(1), lambda p: -picked(p).log().mean(), cross_entropy),
+    "a distribution": (lambda z: z.softmax(1), lambda p: -Categorical(p).log_prob(labels(p)).mean(), cross_entropy),
+    "a chosen sigmoid": (
+        torch.sigmoid,
+        lambda p: -torch.where(targets(p) > 0, p, 1 - p).log().mean(),
+        lambda z: F.binary_cross_entropy_with_logits(z, soft(z)),
+    ),
+    "its own hand-written losses": (lambda z: (z - targets(z)).square().mean(1), torch.mean, mse),
     "capped log_softmax": (lambda z: z.tanh().log_softmax(1), negative_mean, lambda z: cross_entropy(z.tanh())),
     "sigmoid": (torch.sigmoid, bce_by_hand, CONVEX["multilabel"]),
     "marked log_softmax": (
@@ -448,3 +456,26 @@ def test_a_model_that_keeps_its_outputs_is_freed():
     del model
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize("method", ["kfac", "kbfgs", "newton-cg"])
+@pytest.mark.parametrize(
+    ("written", "plain"),
+    [
+        (lambda z: cross_entropy(z) + F.smooth_l1_loss(z[:0], soft(z)[:0], reduction="sum"), cross_entropy),
+        (lambda z: cross_entropy(z) + F.l1_loss(z[:0], soft(z)[:0], reduction="sum"), cross_entropy),
+        (
+            lambda z: (z[:, :2].abs() + z[:, 2:].square()).mean(),
+            lambda z: z[:, :2].abs().mean() + z[:, 2:].square().mean(),
+        ),
+        (lambda z: F.l1_loss(z, soft(z), weight=soft(z)), lambda z: ((z - soft(z)).abs() * soft(z)).sum() / len(z)),
+    ],
+    ids=["no boxes", "no boxes under L1", "a kink in one mean with a smooth term", "weighted L1"],
+)
+def test_two_spellings_give_one_step(written, plain, method):
+    def moved(loss):
+        torch.manual_seed(0)
+        model, x, _ = oracles.classification(N, (2, 3, C))
+        return oracles.update_of(kf.METHODS[method](model), model, lambda: loss(model(x)))
+
+    assert error(moved(written), moved(plain)) < 1e-9

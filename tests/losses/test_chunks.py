@@ -56,6 +56,7 @@ FORMS = {
     "soft targets": lambda z, y, w: F.cross_entropy(z, soft(y)),
     "bce": lambda z, y, w: F.binary_cross_entropy_with_logits(z, soft(y)),
     "kl batchmean": lambda z, y, w: F.kl_div(z.log_softmax(1), soft(y), reduction="batchmean"),
+    "weighted L1": lambda z, y, w: F.l1_loss(z, soft(y), weight=1.5 + soft(y)),
     "weighted mse": lambda z, y, w: F.mse_loss(z, soft(y), weight=1.5 + soft(y)),
     "masked mean": lambda z, y, w: (each(z, y) * mask(y)).sum() / mask(y).sum().clamp(min=1),
     "selected mean": lambda z, y, w: torch.where(y != 2, each(z, y), 0).sum() / (y != 2).sum().clamp(min=1),
@@ -173,6 +174,12 @@ IN_DOUBT = {
     "stacked sums": (lambda z, y, w: torch.stack([each(z, y).sum(), z.sum()]).mean(), set(SPLITS)),
     "sum(0) then mean": (lambda z, y, w: squares(z, y).sum(0).mean(), set(SPLITS)),
     "normalised weights": (lambda z, y, w: (each(z, y) * (weight(y) / weight(y).sum())).sum(), set(SPLITS)),
+    "a dot with normalised weights": (lambda z, y, w: each(z, y) @ (weight(y) / weight(y).sum()), set(SPLITS)),
+    "a mean for each row": (lambda z, y, w: sum(row.square().mean() for row in z), set(SPLITS)),
+    "stacked steps": (
+        lambda z, y, w: torch.stack([each(z, y), each(-z, y)]).mean(1).sum(),
+        {"equal", "pairs", "singles"},
+    ),
     "two counts": (
         lambda z, y, w: (each(z, y) * mask(y)).sum() / kept(y) + squares(z, y).mean(),
         {"unequal", "pairs", "singles", "ragged"},

@@ -64,7 +64,7 @@ def visiting(model: nn.Module, closure: Closures, only: Collection[int] | None =
         raise InputError("The model has no parameter that requires a gradient.")
     parameters = tuple(subject.parameters.values())
     weights = [parameter.detach().clone() for parameter in parameters]
-    restore_buffers, rewind = subject.save_buffers(), subject.save_randomness()
+    restore_buffers, rewind = subject.buffers.save(), subject.save_randomness()
 
     @contextmanager
     def undoing() -> Iterator[None]:
