@@ -16,6 +16,7 @@ from kfac_layers.summands import Parts, Summand, softmax_of
 from kfac_layers.terms import CLOSED_FORM, Curvature, Vectors
 
 AUTOGRAD, EMPIRICAL = "autograd", "empirical Fisher"
+HUBER = frozenset({"HuberLoss", "SmoothL1Loss"})
 NO_EXACT_CURVATURE = """\
 The loss's term {names} has no Gauss-Newton matrix to give: {reason}. The optimizers use the empirical Fisher for it, \
 which an exact operator does not. {advice}"""
@@ -58,7 +59,7 @@ class Search:
         source = AUTOGRAD if curved else CLOSED_FORM
         try:
             hessians += self._differentiated(group, curved, bool(hessians))
-            if not self.exact and not any(hessian.diagonal().any() for hessian in hessians):
+            if not self.exact and self._is_never_curved(hessians, curved):
                 hessians = []
                 raise Flat("it has no positive curvature on this batch")
         except NoHessian as flaw:
@@ -82,6 +83,10 @@ class Search:
         bottleneck = self.boundary.bottleneck(curved)
         budget = ON_REQUEST if self.exact or all(each.marked for each in group) else IN_TRAINING
         return [block_hessian(curved, [outputs, [bottleneck]] if bottleneck else [outputs], budget, self.like)]
+
+    def _is_never_curved(self, hessians: Sequence[OutputHessian], curved: Seeds) -> bool:
+        """Judged by this batch, except that Huber's tails lead to its curved part, and are crossed faster flat."""
+        return not any(each.diagonal().any() for each in hessians) and HUBER.isdisjoint(operation(n) for n, _ in curved)
 
     def _stand_in(self, group: Sequence[Summand], seeds: Seeds, flaw: NoHessian) -> list[OutputHessian]:
         if not self.exact:

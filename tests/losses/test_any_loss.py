@@ -308,6 +308,7 @@ ROWS = 300
 WITHOUT_HESSIAN = {
     "L1": (lambda z: F.l1_loss(z, targets(z)), "l1_loss", "piecewise linear", 1 / (ROWS * C)),
     "hinge": (lambda z: 3 * (1 - picked(z)).relu().sum(), "hand-written (relu)", "piecewise linear", 3),
+    "concave": (lambda z: (z.abs() + 1).log().mean(), "hand-written (log)", "no positive curvature", 1 / (ROWS * C)),
     "critic": (lambda z: (z * targets(z)).sum(1).mean(), "hand-written (linear)", "is linear", 1 / ROWS),
     "CTC": (ctc, "ctc_loss", "no second derivative", 1 / 2),
     "Dice": (dice, "hand-written (div)", "couples more than", 1 / ROWS),
@@ -331,7 +332,7 @@ def test_the_empirical_fisher_stands_in_and_the_summary_says_so(case, device):
     assert error(next(iter(opt.preconditioner.blocks)).rule.moments["outputs"][0], g.T @ g / c) < 1e-9
 
 
-@pytest.mark.parametrize("case", WITHOUT_HESSIAN)
+@pytest.mark.parametrize("case", [case for case in WITHOUT_HESSIAN if case != "concave"])
 @pytest.mark.parametrize("operator", [kf.ggn, kf.fisher, kf.empirical_fisher])
 def test_an_exact_operator_leaves_no_term_out(operator, case):
     loss, name, reason, _ = WITHOUT_HESSIAN[case]
@@ -479,3 +480,16 @@ def test_two_spellings_give_one_step(written, plain, method):
         return oracles.update_of(kf.METHODS[method](model), model, lambda: loss(model(x)))
 
     assert error(moved(written), moved(plain)) < 1e-9
+
+
+def test_a_chunk_in_hubers_tails_counts_as_in_the_whole_batch():
+    def moved(chunks):
+        torch.manual_seed(0)
+        model, x, _ = oracles.classification(8, (2, C))
+        y = 100 * (torch.arange(8)[:, None] >= 4).to(x).expand(8, C)
+        closures = [
+            lambda x=x, y=y: F.huber_loss(model(x), y) for x, y in zip(x.split(chunks), y.split(chunks), strict=True)
+        ]
+        return oracles.update_of(kf.KFAC.paper(model, fisher="exact"), model, closures)
+
+    assert error(moved(4), moved(8)) < 1e-12
