@@ -30,7 +30,7 @@ class Evaluation:
     def __init__(self, subject: Subject, loss: Tensor, recorder: Recorder, backward: Backward) -> None:
         self.loss, self.loss_scale = loss, recorder.loss_scale
         self.recomputes, self._looped_over = recorder.recomputes, recorder.counts.looped_over
-        self.graph = Graph([loss.grad_fn or edge_of(loss)[0]])
+        self.graph = Graph([edge_of(loss)[0]])
         # Other forward passes, such as a target's or another micro-batch's, are no part of this loss.
         self.uses = [use for use in recorder.uses if use.edge.node in self.graph]
         self.terms = LossTerms(loss, self.graph, subject.parameters.values(), recorder.terms, recorder.marks)
@@ -140,7 +140,8 @@ class Evaluation:
             )
 
     def refuse_forward_outside(self) -> None:
-        if name := self._coverage.used_before(self._first_node):
+        is_older = any(node._sequence_nr() < self._first_node for node in self.graph)  # seldom, and quick to see
+        if is_older and (name := self._coverage.used_before(self._first_node)):
             raise ValueError(FORWARD_OUTSIDE.format(name))
 
     def refuse_derivatives(self) -> None:

@@ -85,10 +85,11 @@ def is_built_in(definition: Callable[..., Any]) -> bool:
 
 def snapshot(root: Part, idle: bool = False) -> Callable[[], None]:
     """Return a function that puts the part back as it is now. No tensor is copied."""
-    saved = [
-        (part, {name: value.copy() if type(value) in _MUTABLE else value for name, value in vars(part).items()})
-        for part in root.parts(idle)
-    ]
+    saved = [(part, vars(part).copy()) for part in root.parts(idle)]
+    for _, attributes in saved:
+        for name, value in attributes.items():
+            if type(value) in _MUTABLE:
+                attributes[name] = value.copy()
 
     def restore() -> None:
         for part, attributes in saved:

@@ -53,7 +53,7 @@ class Recipe(Part):
         """What the coming step needs of its closure."""
         if self.needs in (Need.NOTHING, Need.STATISTICS):  # the usual case, and sums of flags are slow
             return Need.NOTHING
-        needs = reduce(or_, (part.needs_at(self.steps) for part in self._controls()))
+        needs = reduce(or_, {part.needs_at(self.steps) for part in self._controls()})
         if measuring and self.preconditioner is not None:
             needs |= self.preconditioner.needs
         return needs & ~Need.STATISTICS

@@ -212,7 +212,7 @@ class Step:
             torch._foreach_add_(weights, [update[name] for name in self.parameters])
 
     def _working(self, tensor: Tensor) -> Tensor:
-        return (tensor.to_dense() if tensor.is_sparse else tensor).to(self.like.dtype)
+        return vectors.cast(tensor.to_dense() if tensor.is_sparse else tensor, self.like.dtype)
 
     def _plus_decay(self, vector: Vector, weights: Vector) -> Vector:
         result = dict(vector)

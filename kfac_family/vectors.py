@@ -1,6 +1,7 @@
 """Vectors in parameter space, as one tensor for each parameter's name."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -9,6 +10,10 @@ from torch._utils import _flatten_dense_tensors
 Vector = dict[str, Tensor]
 
 SMALL_ON_CPU, SMALL_ELSEWHERE = 2**12, 2**19
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)  # `to` is slow to find that it has nothing to do
 
 
 def dot(left: Vector, right: Vector) -> Tensor:
@@ -26,8 +31,13 @@ def _many_and_small(tensors: Sequence[Tensor]) -> bool:
 def scaled(vector: Vector, factor: Tensor | float) -> Vector:
     tensors = list(vector.values())
     if tensors[0].is_cpu and not isinstance(factor, Tensor):  # or the number is converted again for each tensor
-        factor = torch.scalar_tensor(factor, dtype=tensors[0].dtype, device=tensors[0].device)
+        factor = _on_cpu(factor, tensors[0].dtype)
     return dict(zip(vector, torch._foreach_mul(tensors, factor), strict=True))
+
+
+@lru_cache(maxsize=16)
+def _on_cpu(number: float, dtype: torch.dtype) -> Tensor:
+    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
 
 
 def scaled_each(vector: Vector, factors: Tensor) -> Vector:

@@ -134,7 +134,7 @@ class Preconditioner(Part):
             block.fresh, block.damped_at = False, policy.value
 
         step.headroom, step.measured_headroom = self.headroom, headroom
-        step.precondition, step.output_layers = self.apply, blocks.output_layers
+        step.precondition, step.output_layers = self._apply, blocks.output_layers
         step.layouts = {name: block.layout for name, block in blocks.of_name.items()}
         self.paired = [block for block in measured if isinstance(block.rule, SecantKronecker)]
         if self.paired:
@@ -149,17 +149,19 @@ class Preconditioner(Part):
 
     def apply(self, vector: Vector) -> Vector:
         """The approximate inverse of the damped curvature times a vector."""
+        with full_precision(next(iter(self.blocks.parameters.values())).device):
+            return self._apply(vector)
+
+    def _apply(self, vector: Vector) -> Vector:
         blocks = [block for block in self.blocks if not vector.keys().isdisjoint(block.layout.names)]
         # What has no inverse yet stays still.
         whole = all(block.rule.inverses for block in blocks) and vector.keys() <= self.blocks.of_name.keys()
-        result = {
-            name: (tensor.new_empty if whole else tensor.new_zeros)(tensor.shape) for name, tensor in vector.items()
-        }
+        new = torch.empty_like if whole else torch.zeros_like
+        result = {name: new(tensor, memory_format=torch.contiguous_format) for name, tensor in vector.items()}
         on_cpu = all(tensor.is_cpu for tensor in vector.values())
-        with full_precision(next(iter(self.blocks.parameters.values())).device):
-            for stack in stacks((block for block in blocks if block.rule.inverses), on_cpu):
-                rule = stack.rule(*stack.first.rule.applied_from)
-                stack.scatter(rule.apply(stack.gather(vector)), result)
+        for stack in stacks((block for block in blocks if block.rule.inverses), on_cpu):
+            rule = stack.rule(*stack.first.rule.applied_from)
+            stack.scatter(rule.apply(stack.gather(vector)), result)
         return result
 
     def learn(self, step: Step) -> None:

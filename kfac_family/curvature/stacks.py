@@ -117,5 +117,8 @@ def _joined(tensors: list[Tensor], groups: int) -> Tensor:
         tensor._base is base and tensor.data_ptr() == start + index * size and tensor.is_contiguous()
         for index, tensor in enumerate(tensors)
     ):
-        return first.as_strided((len(tensors) * first.numel(),), (1,)).view(-1, *first.shape[1:])
+        shape = (len(tensors) * first.shape[0], *first.shape[1:])
+        if base.shape == shape and base.is_contiguous():
+            return base
+        return first.as_strided((len(tensors) * first.numel(),), (1,)).view(shape)
     return torch.cat(tensors)

@@ -155,7 +155,7 @@ def _change_limits(
     """For each parameter, the multiple of the move that changes its block by `max_change` times `trust` or `room`."""
     layouts = tuple(step.layouts[name] for name in move)
     together, usual, inner, outer = _grouping(layouts, max_change, freer, room, step.like.device, step.like.dtype)
-    weights = [step.origin[name].to(step.like.dtype) for name in move]
+    weights = [vectors.cast(step.origin[name], step.like.dtype) for name in move]
     sizes, moves = vectors.squared_norms([*weights, *move.values()]).view(2, -1) @ together
     return torch.maximum(sizes, usual).div_(moves).sqrt_().mul_(outer.addcmul(inner, trust))
 

@@ -1,7 +1,6 @@
 """The autograd graph of a loss, and what its nodes do."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -101,7 +100,7 @@ def next_node_number() -> int:
 
 
 def edge_of(tensor: Tensor) -> Edge:
-    return get_gradient_edge(tensor)[:2]
+    return (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else get_gradient_edge(tensor)[:2]
 
 
 def shape_of(edge: Edge) -> torch.Size:
@@ -135,17 +134,15 @@ def pull(
     if not seeds or not targets:
         return [None] * len(targets)
     roots, inputs = ([GradientEdge(*edge) for edge in edges] for edges in (seeds, targets))
-    with _blocking({node for node, _ in held}):
+    handles = [node.register_prehook(_no_gradients) for node in {node for node, _ in held}]
+    try:
         return torch.autograd.grad(
             roots, inputs, list(seeds.values()), retain_graph=True, create_graph=create_graph, allow_unused=True
         )
-
-
-@contextmanager
-def _blocking(nodes: Iterable[Node]) -> Iterator[None]:
-    handles = [node.register_prehook(lambda gradients: (None,) * len(gradients)) for node in nodes]
-    try:
-        yield
     finally:
         for handle in handles:
             handle.remove()
+
+
+def _no_gradients(gradients: Sequence[Tensor | None]) -> tuple[None, ...]:
+    return (None,) * len(gradients)

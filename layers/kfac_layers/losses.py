@@ -97,19 +97,22 @@ def categorical(recorder: Recorder, call: Call, input: Tensor, target: Tensor, *
     shape, soft = outputs.shape, target.is_floating_point()
     smoothing = options.get("label_smoothing", 0.0)
 
-    def class_weights() -> Tensor:
-        given = options["weight"]
-        return precise(input.new_ones(shape[-1]) if given is None else given)
+    classes = None if options["weight"] is None else precise(options["weight"])
+    working = torch.promote_types(input.dtype, torch.float32)
+
+    def kept() -> Tensor:
+        return torch.ne(target, options["ignore_index"])
 
     def label_weights() -> Tensor:
         if soft:
-            return (outputs.arrange(precise(target)) * class_weights()).sum(-1)
-        kept: Tensor = target != options["ignore_index"]
-        return class_weights()[(target * kept).long()] * kept
+            return _times(outputs.arrange(precise(target)), classes).sum(-1)
+        return kept().to(working) if classes is None else classes[(target * kept()).long()] * kept()
 
     def hessian(weight: Tensor) -> OutputHessian:
-        smoothed = class_weights().mean() * (1 if soft else target != options["ignore_index"])
-        mass = (1 - smoothing) * label_weights() + smoothing * smoothed
+        mass = label_weights()
+        if smoothing:
+            smoothed = (1 if classes is None else classes.mean()) * (1 if soft else kept().to(working))
+            mass = (1 - smoothing) * mass + smoothing * smoothed
         # The weight of an ignored label is 0 / 0 where every label is ignored.
         mass = torch.where(mass == 0, 0.0, weight * mass).reshape(*shape[:-1], 1)
         return Categorical(outputs, precise(outputs.arrange(logits)).softmax(-1), mass, call is F.nll_loss)

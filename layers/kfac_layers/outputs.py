@@ -19,7 +19,7 @@ Axes = tuple[int, ...]  # counted from the end
 
 def precise(tensor: Tensor) -> Tensor:
     """The values without their graph, in float32 or better."""
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.detach() if tensor.dtype is torch.float64 else tensor.detach().float()
 
 
 def note_returned(module: nn.Module, inputs: Any, result: Any) -> None:
@@ -84,7 +84,7 @@ class Outputs:
     def arrange(self, *tensors: Tensor) -> Tensor:
         """From the tensors' own shapes to the rows."""
         parts = [
-            tensor.movedim(axes, _last(len(axes))).reshape(*self.shape[:-1], prod(along))
+            _reshaped(_moved(tensor, axes, _last(len(axes))), (*self.shape[:-1], prod(along)))
             for tensor, axes, (_, along) in zip(tensors, self.axes, self._splits, strict=True)
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
@@ -94,7 +94,7 @@ class Outputs:
         stacked = rows.shape[: rows.ndim - len(self.shape)]
         parts = rows.split([prod(along) for _, along in self._splits], -1) if len(self.edges) > 1 else [rows]
         return [
-            (edge, part.reshape((*stacked, *across, *along)).movedim(_last(len(axes)), axes))
+            (edge, _moved(_reshaped(part, (*stacked, *across, *along)), _last(len(axes)), axes))
             for edge, part, axes, (across, along) in zip(self.edges, parts, self.axes, self._splits, strict=True)
         ]
 
@@ -103,6 +103,14 @@ class Outputs:
         found = pull(seeds, self.edges, held=self.edges)
         zipped = zip(self.edges, found, strict=True)
         return self.arrange(*(like.new_zeros(shape_of(edge)) if g is None else g.to(like) for edge, g in zipped))
+
+
+def _moved(tensor: Tensor, source: Axes, destination: Axes) -> Tensor:
+    return tensor if source == destination else tensor.movedim(source, destination)
+
+
+def _reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return tensor if tensor.shape == shape else tensor.reshape(shape)
 
 
 def _last(count: int) -> Axes:

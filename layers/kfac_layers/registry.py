@@ -1,6 +1,6 @@
 """Names for objects, so that experiment files and the command line can refer to them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
 from difflib import get_close_matches
 from importlib.metadata import entry_points
 from typing import TypeVar
@@ -60,6 +60,9 @@ class Registry(Mapping[str, Entry]):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._all())
+
+    def values(self) -> ValuesView[Entry]:
+        return self._all().values()  # each recorder asks, and the default looks up every name
 
     def __len__(self) -> int:
         return len(self._all())

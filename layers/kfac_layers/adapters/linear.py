@@ -20,8 +20,9 @@ def examples_first(recorder: Recorder, input: Tensor) -> Arrange:
     The first axis holds the examples, unless attention or a recurrent module has shown it to be time.
     """
     leading = input.shape[:-1] or (1,)
-    time_first = leading in recorder.time_first
-    return lambda tensor: tensor.reshape(*leading, -1).transpose(0, int(time_first))
+    if leading in recorder.time_first:
+        return lambda tensor: tensor.reshape(*leading, -1).transpose(0, 1)
+    return lambda tensor: tensor if tensor.shape[:-1] == leading else tensor.reshape(*leading, -1)
 
 
 def record_linear(
