@@ -23,7 +23,7 @@ Group = tuple[dict[str, Any], list[str]]
 class _StepOperator(GaussNewtonOperator):
     exact = False
 
-    def _read_versions(self) -> dict[str, int]:
+    def _read_weights(self) -> dict[str, tuple[int, float]]:
         return {}  # the step puts the weights back before each product, whatever a replay wrote to them
 
 

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from kfac_family import vectors
 from kfac_family.batch import Batch
@@ -49,7 +50,7 @@ class CurvatureOperator(ABC):
         self.shape = (size, size)
         self.dtype, self.device = batch.like.dtype, batch.like.device
         self._kept: list[tuple[Product, Evaluation, float]] | None = None
-        self._versions = self._read_versions()
+        self._weights = self._read_weights()
 
     @abstractmethod
     def product(self, evaluation: Evaluation, chunk: int) -> Product:
@@ -127,13 +128,19 @@ class CurvatureOperator(ABC):
                 with evaluation.aside():
                     visit(product, evaluation, weight)
 
-    def _read_versions(self) -> dict[str, int]:
-        return {name: tensor._version for name, tensor in self.parameters.items()}
+    def _read_weights(self) -> dict[str, tuple[int, float]]:
+        """Each parameter's version, and its size, since a write through `.data` leaves the version as it was."""
+        model = self.batch.subject.model
+        named = {name: p for name, p in model.named_parameters() if not is_lazy(p) and p.device == self.device}
+        sizes = vectors.squared_norms([vectors.cast(p.detach(), self.dtype) for p in named.values()])
+        return {
+            name: (p._version, size) for (name, p), size in zip(named.items(), sizes.nan_to_num().tolist(), strict=True)
+        }
 
     @contextmanager
     def _checked(self) -> Iterator[None]:
-        for name, version in self._versions.items():
-            if self.parameters[name]._version != version:
+        for name, now in self._read_weights().items():
+            if self._weights.get(name) != now:
                 raise RuntimeError(f"The weights have changed since this operator was made ({name}). Make a new one.")
         try:
             yield
@@ -142,7 +149,8 @@ class CurvatureOperator(ABC):
                 raise NotImplementedError(NO_DOUBLE_BACKWARD.format(str(error).rstrip("."))) from error
             raise
         finally:
-            self._versions = self._read_versions()  # a forward pass may itself write, as Embedding's max_norm does
+            if not self.batch.kept:  # a forward pass may itself write, as Embedding's max_norm does
+                self._weights = self._read_weights()
 
     def _prepare_each(self, visit: Callable[[Any, Evaluation, float], None]) -> None:
         chunks = itertools.count()

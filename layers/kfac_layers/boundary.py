@@ -1,63 +1,26 @@
 """Where, in the graph of a scalar, the model ends and the loss begins."""
 
-from collections import deque
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 from math import inf
 
 from torch import Tensor
 
-from kfac_layers.graph import RESHAPES, Edge, Graph, Node, Seeds, add_to, closure, dtype_of, operation, shape_of
+from kfac_layers.graph import Edge, Graph, Node, Seeds, add_to, closure, dtype_of, operation, shape_of
+from kfac_layers.operations import (
+    ELEMENTWISE,
+    GUARDS,
+    KINKS,
+    LOG_NORMALISERS,
+    LOGARITHMS,
+    NORMALISERS,
+    PRODUCTS,
+    SUMS,
+    brings_in_examples,
+    normalises,
+)
 from kfac_layers.outputs import is_returned
 from kfac_layers.terms import Mark
-
-# An operation that is missing from these lists counts as curved, and as a layer if it takes weights.
-SUMS = RESHAPES | frozenset(
-    {"Add", "Cat", "ConstantPadNd", "Cumsum", "Flip", "Gather", "Index", "IndexPut", "IndexSelect", "MaskedFill"}
-    | {"MaskedSelect", "Mean", "Nansum", "Neg", "NllLoss", "NllLoss2D", "Repeat", "Roll", "Rsub", "Stack", "Sub"}
-    | {"Sum", "Trace", "Tril", "Triu", "AvgPool2D", "AdaptiveAvgPool2D", "UpsampleBilinear2D", "UpsampleNearest2D"}
-)
-CONTRACTIONS = frozenset({"Addmm", "Addmv", "Baddbmm", "Bmm", "Convolution", "Dot", "Mm", "Mv"})
-PRODUCTS = CONTRACTIONS | {"Mul", "Where"}  # linear in one operand at a time
-ELEMENTWISE = frozenset(
-    {"Add", "Cat", "Div", "HuberLoss", "Maximum", "Minimum", "MseLoss", "Mul", "Pow", "SmoothL1Loss", "Stack", "Sub"}
-    | {"Where"}
-)
-LOOKUPS = frozenset({"Embedding", "EmbeddingBag", "Gather", "Index", "IndexSelect"})
-KINKS = frozenset(
-    {"Abs", "Amax", "Amin", "Clamp", "ClampMax", "ClampMin", "Hardtanh", "LeakyRelu", "Max", "Maximum", "Min"}
-    | {"Median", "Minimum", "Relu", "Sort", "Threshold", "Topk", "Where"}
-)
-LOG_NORMALISERS = frozenset({"LogSoftmax", "Logsumexp", "LogSigmoid"})
-NORMALISERS = frozenset({"Softmax", "Sigmoid"})
-LOGARITHMS = frozenset({"Log", "Log10", "Log1P", "Log2", "Xlogy"})
-GUARDS = frozenset({"Clamp", "ClampMin", "Div", "Where"})  # as probabilities are kept in range, or chosen
-
-
-def reads_examples(root: Node) -> bool:
-    """Whether the node is more than a function of weights. It looks no deeper than it must."""
-    pending, seen = deque([root]), {root, None}
-    while pending:
-        node = pending.popleft()
-        if is_returned(node) or _brings_in_examples(node, lambda child: child is not None):
-            return True
-        new = {child for child, _ in node.next_functions} - seen
-        seen |= new
-        pending += new
-    return False
-
-
-def _normalises(node: Node) -> bool:
-    return operation(node) in NORMALISERS | LOG_NORMALISERS
-
-
-def _brings_in_examples(node: Node, varies: Callable[[Node], bool]) -> bool:
-    """Whether an operation on weights applies them to constants, as `x @ W` and `a * x` do."""
-    name, operands = operation(node), node.next_functions
-    varying = [edge for edge in operands if varies(edge[0])]
-    if name in LOOKUPS or len(varying) == len(operands):
-        return name in LOOKUPS
-    return name not in ELEMENTWISE or all(shape_of((node, 0)).numel() > shape_of(edge).numel() for edge in varying)
 
 
 class Boundary:
@@ -187,7 +150,7 @@ class Boundary:
     def _sort(self, node: Node) -> None:
         children = self._children(node)
         varying = [child for child in children if child in self.data or child in self.settled]
-        if any(child in self.data for child in children) or _brings_in_examples(node, self._rank.__contains__):
+        if any(child in self.data for child in children) or brings_in_examples(node, self._rank.__contains__):
             self.data.add(node)
             if len(varying) < len(children):
                 self._weighted.add(node)
@@ -214,7 +177,8 @@ class Boundary:
                 if not after_an_end.isdisjoint(children):
                     after_an_end.add(node)
                 in_a_loss = not self.curved.isdisjoint(children) and (node in self._summed or node in after_an_end)
-                is_layer &= not children or not (in_a_loss or not shape_of((node, 0)))
+                if in_a_loss or (children and not shape_of((node, 0))):
+                    is_layer = False
             if is_layer or node in self._ends:
                 self.outputs.add(node)
             elif not self.is_linear(node) or not self.curved.isdisjoint(children):
@@ -224,22 +188,19 @@ class Boundary:
         """Move the model's end below each logarithm of probabilities that it returns, or that the loss takes."""
         probabilities: set[Node] = set()
         for node in self.bottom_up():
-            is_plain = self._is_plain(node) or (operation(node) in GUARDS and node not in self._weighted)
-            if node not in chosen and (
-                operation(node) in NORMALISERS or (is_plain and self._takes(node, probabilities))
-            ):
+            keeps = self._is_plain(node) or (operation(node) in GUARDS and node not in self._weighted)
+            if (operation(node) in NORMALISERS or (keeps and self._takes(node, probabilities))) and node not in chosen:
                 probabilities.add(node)
         returned = closure(self._ends, lambda node: (each for each, _ in self.edges(node) if self._is_plain(node)))
         logarithms, ways = [], set[Node]()
         for node in self._order:
-            if operation(node) in LOG_NORMALISERS or (
-                operation(node) in LOGARITHMS and self._takes(node, probabilities)
-            ):
-                way = closure([node], lambda each: () if _normalises(each) else self._children(each))
+            name = operation(node)
+            if name in LOG_NORMALISERS or (name in LOGARITHMS and self._takes(node, probabilities)):
+                way = closure([node], lambda each: () if normalises(each) else self._children(each))
                 if not returned.isdisjoint(way):
                     logarithms.append(node)
                     ways |= way
-        logits = [child for node in filter(_normalises, ways) for child, _ in self.edges(node)]
+        logits = [child for node in filter(normalises, ways) for child, _ in self.edges(node)]
         ways |= closure(logarithms, lambda node: filter(self._is_plain, self._users[node]))
         self._ends = self._ends.difference(ways).union(logits)
 

@@ -1,4 +1,4 @@
-"""The autograd graph of a loss, and what its nodes do."""
+"""The autograd graph of a loss, and passes over parts of it."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -12,13 +12,6 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 Node = Any
 Edge = tuple[Node, int]  # a node, and which result of its operation
 Seeds = Mapping[Edge, Tensor]  # stands for the sum over the edges of <seed, the edge's tensor>
-
-# Operations by the names that autograd gives them. They only pick or move entries:
-RESHAPES = frozenset(
-    {"Alias", "AsStrided", "Clone", "Diagonal", "Expand", "Permute", "ReshapeAlias", "Select", "Slice", "Split"}
-    | {"SplitWithSizes", "Squeeze", "T", "ToCopy", "Transpose", "Unbind", "Unfold", "UnsafeSplit", "UnsafeView"}
-    | {"Unsqueeze", "View"}
-)
 
 
 class Graph:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from kfac_layers.boundary import reads_examples
 from kfac_layers.counts import ORIGIN, TIME_FIRST, TORCH_MEAN, Origin
 from kfac_layers.graph import notes_on, operation, reduced_axes, shape_of
+from kfac_layers.operations import reads_examples
 
 _DECLARED = "kfac_layers.declared"
 _RESHAPING = ("View", "Reshape", "ReshapeAlias", "UnsafeView")

@@ -222,3 +222,13 @@ def test_sizes_and_shapes_are_checked_before_anything_is_allocated():
         kf.ggn(model, closure, jacobians="store")
     with pytest.raises(ValueError, match="no parameter that requires a gradient"):
         kf.ggn(model.requires_grad_(False), closure)
+
+
+@pytest.mark.parametrize("index", [0, 2], ids=["frozen", "trainable"])
+def test_a_change_through_data_is_noticed(index):
+    model, x, y = oracles.classification()
+    model[0].requires_grad_(False)
+    operator = kf.ggn(model, oracles.cross_entropy(model, x, y))
+    model[index].weight.data.add_(1e-3)
+    with pytest.raises(RuntimeError, match=rf"weights have changed .*{index}\.weight"):
+        operator.to_dense()

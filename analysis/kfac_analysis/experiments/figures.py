@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+from matplotlib.transforms import ScaledTranslation, blended_transform_factory
 
 from kfac_analysis.experiments.contests import Contest, title_of
 from kfac_analysis.experiments.findings import Finding
@@ -32,8 +33,8 @@ _LABELS = {
 _CROPPED_START = 0.08
 # So would a linear axis, where one method gets this many times as far as another.
 _UNEVEN = 8
-# The strip of diverged runs: its distance from the panel and the height of a row, in heights of the panel.
-_STRIP_GAP, _STRIP_ROW = 0.04, 0.06
+# The strip of diverged runs: its distance from the panel and the height of a row, in inches.
+_STRIP_GAP, _STRIP_ROW = 0.06, 0.09
 
 
 def _grid(count: int, row_height: float) -> tuple[Figure, list[Axes]]:
@@ -53,15 +54,16 @@ def _mark_divergences(panel: Axes, rows: list[tuple[str, list[float]]]) -> None:
     """Crosses in a strip above the finished panel, where no height means a loss. A row has a colour and positions."""
     if not (rows := [row for row in rows if row[1]]):
         return
-    bottom, height = 1 + _STRIP_GAP, _STRIP_ROW * len(rows)
-    left, right = panel.get_xlim()
-    panel.add_artist(Rectangle((0, bottom), 1, height, transform=panel.transAxes, color="#EEEEEE", clip_on=False))
-    panel.text(-0.02, bottom + height / 2, "diverged", transform=panel.transAxes, ha="right", va="center", size=7)
+    height, (left, right) = _STRIP_ROW * len(rows), panel.get_xlim()
+    inches_above = panel.figure.dpi_scale_trans + ScaledTranslation(0, 1, panel.transAxes)  # type: ignore[arg-type]
+    by_width, by_data = (blended_transform_factory(x, inches_above) for x in (panel.transAxes, panel.transData))
+    panel.add_artist(Rectangle((0, _STRIP_GAP), 1, height, transform=by_width, color="#EEEEEE", clip_on=False))
+    panel.text(-0.02, _STRIP_GAP + height / 2, "diverged", transform=by_width, ha="right", va="center", size=7)
     for rank, (colour, positions) in enumerate(reversed(rows)):
         x = np.clip(positions, left, right)  # A logarithmic axis has no place for the start.
-        y = [bottom + _STRIP_ROW * (rank + 0.5)] * len(x)
-        panel.plot(x, y, "x", color=colour, transform=panel.get_xaxis_transform(), clip_on=False, scalex=False)
-    panel.set_title(panel.get_title(), y=bottom + height)
+        y = [_STRIP_GAP + _STRIP_ROW * (rank + 0.5)] * len(x)
+        panel.plot(x, y, "x", color=colour, transform=by_data, clip_on=False, scalex=False, scaley=False)
+    panel.set_title(panel.get_title(), y=1, pad=72 * (2 * _STRIP_GAP + height))
 
 
 def losses(findings: list[Finding], contests: list[Contest], along: str) -> Figure:
