@@ -23,7 +23,7 @@ Group = tuple[dict[str, Any], list[str]]
 class _StepOperator(GaussNewtonOperator):
     exact = False
 
-    def _read_weights(self) -> dict[str, tuple[int, float]]:
+    def _read_weights(self) -> dict[str, tuple[int, int]]:
         return {}  # the step puts the weights back before each product, whatever a replay wrote to them
 
 

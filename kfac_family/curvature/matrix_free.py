@@ -23,6 +23,7 @@ from kfac_layers.graph import Node
 
 MAX_DENSE_BYTES = 2**32
 BLOCK_ELEMENTS = 2**23
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # their sums do not depend on the order
 
 NO_DOUBLE_BACKWARD = """\
 Exact curvature products differentiate the backward pass, which torch cannot do here: {}. Write that operation \
@@ -128,14 +129,12 @@ class CurvatureOperator(ABC):
                 with evaluation.aside():
                     visit(product, evaluation, weight)
 
-    def _read_weights(self) -> dict[str, tuple[int, float]]:
-        """Each parameter's version, and its size, since a write through `.data` leaves the version as it was."""
-        model = self.batch.subject.model
-        named = {name: p for name, p in model.named_parameters() if not is_lazy(p) and p.device == self.device}
-        sizes = vectors.squared_norms([vectors.cast(p.detach(), self.dtype) for p in named.values()])
-        return {
-            name: (p._version, size) for (name, p), size in zip(named.items(), sizes.nan_to_num().tolist(), strict=True)
-        }
+    def _read_weights(self) -> dict[str, tuple[int, int]]:
+        """Each parameter's version, and a checksum, since a write through `.data` leaves the version as it was."""
+        parameters = self.batch.subject.model.named_parameters()
+        named = {name: p for name, p in parameters if not (is_lazy(p) or p.is_sparse) and p.device == self.device}
+        sums = torch.stack([(bits := p.data.view(INTEGERS[p.itemsize])).sum(dtype=bits.dtype) for p in named.values()])
+        return {name: (p._version, total) for (name, p), total in zip(named.items(), sums.tolist(), strict=True)}
 
     @contextmanager
     def _checked(self) -> Iterator[None]:

@@ -15,15 +15,15 @@ Seeds = Mapping[Edge, Tensor]  # stands for the sum over the edges of <seed, the
 
 
 class Graph:
-    """Every node that some roots depend on."""
+    """Every node that some roots depend on, other than through the node `end`."""
 
-    def __init__(self, roots: Iterable[Node]) -> None:
+    def __init__(self, roots: Iterable[Node], end: Node = None) -> None:
         self.operands: dict[Node, Sequence[Edge]] = {}  # a constant has None for its node
         self.users: dict[Node, list[Node]] = {root: [] for root in roots if root is not None}
         pending = list(self.users)
         while pending:
             node = pending.pop()
-            operands = self.operands[node] = node.next_functions
+            operands = self.operands[node] = () if node is end else node.next_functions
             for child, _ in operands:
                 if child in self.users:
                     self.users[child].append(node)
