@@ -1,5 +1,5 @@
 import runpy
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
@@ -251,11 +251,19 @@ def test_a_gan_takes_the_steps_of_a_plain_loop(methods, toggle):
     def critic_loss(critic, x, fake):
         return judged(critic, x + 1, 1.0) + judged(critic, fake.detach(), 0.0)
 
+    @contextmanager
+    def toggled(module, opt):
+        if toggle:
+            module.toggle_optimizer(opt)
+        yield
+        if toggle:
+            module.untoggle_optimizer(opt)
+
     def loop(module, opts, x, y, index):
         generator, critic = module.net
         fake = generator(x)  # before the critic's steps, and differentiated after them
         for _ in range(2):
-            with module.toggled_optimizer(opts[1]) if toggle else nullcontext():
+            with toggled(module, opts[1]):
                 closure = partial(critic_loss, critic, x, generator(x))
                 if methods[1] == "kbfgs":
                     opts[1].step(closure)
@@ -263,7 +271,7 @@ def test_a_gan_takes_the_steps_of_a_plain_loop(methods, toggle):
                 opts[1].zero_grad()
                 module.manual_backward(closure())
                 opts[1].step()
-        with module.toggled_optimizer(opts[0]) if toggle else nullcontext():
+        with toggled(module, opts[0]):
             opts[0].zero_grad()
             module.manual_backward(judged(critic, fake, 1.0))
             opts[0].step()
