@@ -160,14 +160,10 @@ class Batch:
 
     def initialise(self) -> None:
         """Have lazy modules draw their weights now. In the first evaluation, that would shift its random numbers."""
-        subject = self.subject
         self.closures = list(self.closures)
-        with ExitStack() as stack:
-            stack.callback(subject.buffers.save())
-            stack.callback(subject.put_gradients, subject.take_gradients())
-            stack.enter_context(subject.ranks.unsynchronised(buffers=True))
+        with self._keeping_state():
             for closure in self.closures:
-                if subject.has_lazy_modules():
+                if self.subject.has_lazy_modules():
                     self._evaluate(closure, (), lambda evaluation: None, required=False)
 
     def stand_for(self, whole: "Batch") -> None:
@@ -231,10 +227,10 @@ class Batch:
             visit(evaluation)
 
         kernels = self.subject.twice_differentiable() if Need.CURVATURE in self.needs else nullcontext()
-        outside = self.subject.buffers.noting_other_modules() if self.needs else nullcontext()
+        outside = self.subject.buffers.noting_other_modules if self.needs else nullcontext
         with kernels:
             watch = evaluating(self.subject, wanted, note_visit)
-            with self._precision(), torch.enable_grad(), watch as backward, outside:
+            with self._precision(), torch.enable_grad(), watch as backward, outside():
                 loss = closure()
             if not visited and _is_loss(loss):
                 backward(loss)
@@ -244,17 +240,23 @@ class Batch:
 
     @contextmanager
     def _without_trace(self) -> Iterator[None]:
-        subject = self.subject
         with ExitStack() as stack:
-            stack.callback(subject.save_randomness())
-            stack.callback(subject.buffers.save())
-            # A closure may clear or clip gradients, which must not reach the real ones.
-            stack.callback(subject.put_gradients, subject.take_gradients())
-            stack.enter_context(subject.ranks.unsynchronised(buffers=True))
+            stack.callback(self.subject.save_randomness())
+            stack.enter_context(self._keeping_state())
             for rewind in self._rewinds:
                 rewind()
             torch.clear_autocast_cache()  # it holds casts of the earlier weights
             yield
+
+    def _keeping_state(self) -> ExitStack:
+        """A context after which buffers and gradients are as before, and in which the ranks share neither."""
+        subject = self.subject
+        with ExitStack() as stack:
+            stack.callback(subject.buffers.save())
+            # A closure may clear or clip gradients, which must not reach the real ones.
+            stack.callback(subject.put_gradients, subject.take_gradients())
+            stack.enter_context(subject.ranks.unsynchronised(buffers=True))
+            return stack.pop_all()
 
 
 def _is_loss(loss: Any) -> bool:

@@ -86,7 +86,7 @@ def lending_buffers(model: nn.Module) -> Iterator[None]:
     """Run on copies, so that a graph that outlives the block keeps the values that it was built on."""
     held = [
         (module._buffers, name, buffer)
-        for module in model.modules()
+        for module in _holders(model)
         for name, buffer in module._buffers.items()
         if buffer is not None and not is_lazy(buffer) and not buffer.requires_grad
     ]

@@ -30,7 +30,7 @@ class Evaluation:
     def __init__(self, subject: Subject, loss: Tensor, recorder: Recorder, backward: Backward) -> None:
         self.loss, self.loss_scale = loss, recorder.loss_scale
         self.recomputes, self._looped_over = recorder.recomputes, recorder.counts.looped_over
-        self.graph = Graph([edge_of(loss)[0]])
+        self.graph = Graph(edge_of(loss)[0])
         # Other forward passes, such as a target's or another micro-batch's, are no part of this loss.
         self.uses = [use for use in recorder.uses if use.edge.node in self.graph]
         self.terms = LossTerms(loss, self.graph, subject.parameters.values(), recorder.terms, recorder.marks)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kfac_layers.boundary import Boundary
 from kfac_layers.descent import fall_along_gradient
-from kfac_layers.graph import Edge, Graph, add_to, closure, edge_of, pull
+from kfac_layers.graph import Edge, Graph, closure, edge_of, joined, pull
 from kfac_layers.hessians import OutputHessian
 from kfac_layers.outputs import precise
 from kfac_layers.summands import Parts, take_apart
@@ -126,5 +126,5 @@ class LossTerms:
     def _unrecognised(self) -> tuple[dict[Edge, Tensor], list[Edge]]:
         """The sum of the other terms, and the outputs that it reads."""
         summands = self._parts.summands
-        seeds = add_to({}, (item for each in summands for item in each.seeds.items()))
+        seeds = joined(each.seeds for each in summands)
         return seeds, list(dict.fromkeys(edge for each in summands for edge in each.outputs))

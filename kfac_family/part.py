@@ -66,7 +66,7 @@ class Part:
         return found
 
     def __copy__(self) -> Self:
-        # Each step copies a rule for each stack, and the default way takes ten times as long.
+        # Each step copies a rule for each stack, and the default way goes through pickle's protocol.
         twin = object.__new__(type(self))
         twin.__dict__ = vars(self).copy()
         return twin

@@ -15,12 +15,12 @@ Seeds = Mapping[Edge, Tensor]  # stands for the sum over the edges of <seed, the
 
 
 class Graph:
-    """Every node that some roots depend on, other than through the node `end`."""
+    """Every node that the root depends on, other than through the node `end`."""
 
-    def __init__(self, roots: Iterable[Node], end: Node = None) -> None:
+    def __init__(self, root: Node, end: Node = None) -> None:
         self.operands: dict[Node, Sequence[Edge]] = {}  # a constant has None for its node
-        self.users: dict[Node, list[Node]] = {root: [] for root in roots if root is not None}
-        pending = list(self.users)
+        self.users: dict[Node, list[Node]] = {root: []}
+        pending = [root]
         while pending:
             node = pending.pop()
             operands = self.operands[node] = () if node is end else node.next_functions
@@ -118,6 +118,10 @@ def add_to(seeds: dict[Edge, Tensor], more: Iterable[tuple[Edge, Tensor | None]]
         if seed is not None:
             seeds[edge] = seeds[edge] + seed if edge in seeds else seed
     return seeds
+
+
+def joined(all_seeds: Iterable[Seeds]) -> dict[Edge, Tensor]:
+    return add_to({}, (item for seeds in all_seeds for item in seeds.items()))
 
 
 def pull(

@@ -30,7 +30,7 @@ def marked(recorder: Recorder, call: Call, loss: Tensor, outputs: Tensor) -> Ten
         raise ValueError("mark_loss(loss, outputs) takes the scalar loss, then the outputs that it depends on.")
     loss, edge = tap(call(loss, outputs))  # an enclosing recorder needs the mark too
     origin = edge_of(outputs)
-    graph = Graph([edge.node], end=origin[0])
+    graph = Graph(edge.node, end=origin[0])
     if origin[0] not in graph:
         raise ValueError("The loss given to mark_loss was not computed from the outputs given with it.")
     recorder.marks.append(Mark(edge[:2], origin, frozenset(graph.above([origin[0]]))))

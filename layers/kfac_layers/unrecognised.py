@@ -1,6 +1,6 @@
 """The curvature of the summands that no adapter recognised."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from kfac_layers.block_hessian import IN_TRAINING, ON_REQUEST, NoHessian, TooLarge, block_hessian
 from kfac_layers.boundary import Boundary
 from kfac_layers.functions import hidden_derivative
-from kfac_layers.graph import Edge, Seeds, add_to, closure, operation, pull, reduced_axes
+from kfac_layers.graph import Edge, Seeds, closure, joined, operation, pull, reduced_axes
 from kfac_layers.hessians import Blockwise, Categorical, OutputHessian
 from kfac_layers.outputs import Outputs, precise
 from kfac_layers.summands import Parts, Summand, softmax_of
@@ -52,10 +52,10 @@ class Search:
             yield from self._together(group)
 
     def _together(self, group: Sequence[Summand]) -> Iterator[Curvature]:
-        seeds = _joined(each.seeds for each in group)
+        seeds = joined(each.seeds for each in group)
         softmaxes = dict.fromkeys(edge for each in group for edge in each.softmaxes)
         hessians: list[OutputHessian] = [_categorical(edge, seeds[edge]) for edge in softmaxes]
-        curved = _joined({edge: each.seeds[edge] for edge in each.curved} for each in group)
+        curved = joined({edge: each.seeds[edge] for edge in each.curved} for each in group)
         source = AUTOGRAD if curved else CLOSED_FORM
         try:
             hessians += self._differentiated(group, curved, bool(hessians))
@@ -99,7 +99,7 @@ class Search:
         raise NoHessian(NO_EXACT_CURVATURE.format(names=names, reason=flaw, advice=advice)) from None
 
     def _empirical(self, group: Sequence[Summand], seeds: Seeds | None = None, as_mean: bool = False) -> Vectors:
-        seeds = seeds or _joined(each.seeds for each in group)
+        seeds = seeds or joined(each.seeds for each in group)
         apart = [Outputs.by_example(edge) for edge in self.boundary.region(seeds)[1]]
         edges = tuple(each.edges[0] for each in apart)
         gradients = zip(apart, pull(seeds, edges, held=edges), strict=True)
@@ -127,10 +127,6 @@ def _overlapping(summands: Sequence[Summand], without: Container[Summand]) -> It
         if first in left:
             group = closure([first], lambda each: [other for edge in each.outputs for other in readers.pop(edge, ())])
             yield sorted(group, key=left.pop)
-
-
-def _joined(all_seeds: Iterable[Seeds]) -> dict[Edge, Tensor]:
-    return add_to({}, (item for seeds in all_seeds for item in seeds.items()))
 
 
 def _categorical(edge: Edge, seed: Tensor) -> Categorical:
