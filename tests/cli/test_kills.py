@@ -66,3 +66,15 @@ def test_a_run_killed_at_20_random_moments_ends_like_an_unbroken_one():
     run(small_problem(), settings, Path("whole"))
     assert metrics_without_times(Path("out")) == metrics_without_times(Path("whole"))
     assert list(Path("out").glob("*.partial")) == []
+
+
+def test_ctrl_c_just_before_a_checkpoint_is_complete_stops_cleanly():
+    interrupt = """
+import torch.serialization
+def interrupt(*args): raise KeyboardInterrupt
+torch.serialization._open_zipfile_writer_buffer.__exit__ = interrupt
+"""
+    arguments = ["train", "small", "--method", "adam", "--steps", "5", "--out", "out"]
+    ended = subprocess.run([sys.executable, "-c", interrupt + PROGRAM, *arguments], capture_output=True, text=True)
+    assert ended.stderr.splitlines()[-1] == "Interrupted. The same command continues the run."
+    assert ended.returncode == 130

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -107,9 +108,10 @@ class RunFolder:
             raise InputError(f"{self.path} holds another run: {'; '.join(differences)}. {advice}")
 
     def save_checkpoint(self, state: dict[str, Any], metrics: list[Row]) -> None:
-        # Through a Python file, so that a full disk is an OSError.
-        with replacing(self.path / CHECKPOINT) as partial, partial.open("wb") as file:
-            torch.save({VERSION_KEY: FORMAT_VERSION, "metrics": metrics, **state}, file)
+        # Through memory: after a Ctrl-C, torch's writer finishes late, and aborts the process if its file has closed.
+        torch.save({VERSION_KEY: FORMAT_VERSION, "metrics": metrics, **state}, content := BytesIO())
+        with replacing(self.path / CHECKPOINT) as partial:
+            partial.write_bytes(content.getbuffer())
 
     def restore(self, load: Callable[[dict[str, Any]], None]) -> list[Row]:
         """Hand the checkpoint, if there is one, to `load`, and return the metrics up to it."""
