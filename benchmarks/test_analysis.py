@@ -7,7 +7,7 @@ from workloads import Workload, mlp, problem_named
 
 import kfac_analysis as ka
 import kfac_family as kf
-from kfac_family.vectors import flatten, unflatten
+from kfac_family.core.vectors import flatten, unflatten
 
 
 @pytest.mark.parametrize("vectorize", [False, True])

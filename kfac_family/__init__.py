@@ -1,39 +1,46 @@
 """Kronecker-factored second-order optimizers, and the parts that they are made of."""
 
-from kfac_family.curvature.adam_eigenbasis import AdamEigenbasis
-from kfac_family.curvature.bfgs import BFGS, LBFGS, HessianAction, PairFactor
-from kfac_family.curvature.eigenbasis import CorrectedEigenbasis, Eigenbasis
-from kfac_family.curvature.estimator import Estimator
-from kfac_family.curvature.factors import Cholesky, Diagonal, Eigen, MomentFactor
-from kfac_family.curvature.fisher import Fisher
-from kfac_family.curvature.interval import Interval
-from kfac_family.curvature.kronecker import Entrywise, Kronecker
-from kfac_family.curvature.matrix_free import CurvatureOperator
-from kfac_family.curvature.moments import GradientMoments
-from kfac_family.curvature.operators import empirical_fisher, fisher, ggn, hessian
-from kfac_family.curvature.rule import Rule
-from kfac_family.curvature.secant import Secant
-from kfac_family.curvature.secant_rule import SecantKronecker
-from kfac_family.curvature.source import Source
-from kfac_family.curvature.time_series import LongSeries, SymmetricSeries
+from kfac_family.core.accumulator import Accumulator
+from kfac_family.core.part import CheckpointError, Need, Part, saved
+from kfac_family.core.registries import DAMPING, ESTIMATORS, METHODS, SOLVERS, STEP_RULES
+from kfac_family.core.vectors import NumericalFailure
+from kfac_family.curvature.approximations.adam_eigenbasis import AdamEigenbasis
+from kfac_family.curvature.approximations.bfgs import BFGS, LBFGS, HessianAction, PairFactor
+from kfac_family.curvature.approximations.eigenbasis import CorrectedEigenbasis, Eigenbasis
+from kfac_family.curvature.approximations.factors import Cholesky, Diagonal, Eigen, Factor, MomentFactor
+from kfac_family.curvature.approximations.kronecker import Entrywise, Kronecker
+from kfac_family.curvature.approximations.rule import Move, Rule
+from kfac_family.curvature.approximations.secant_rule import SecantKronecker
+from kfac_family.curvature.approximations.time_series import LongSeries, SymmetricSeries
+from kfac_family.curvature.estimation.block import Block
+from kfac_family.curvature.estimation.blocks import Blocks
+from kfac_family.curvature.estimation.estimator import Estimator
+from kfac_family.curvature.estimation.fisher import Fisher
+from kfac_family.curvature.estimation.interval import Interval
+from kfac_family.curvature.estimation.moments import GradientMoments
+from kfac_family.curvature.estimation.preconditioner import Preconditioner
+from kfac_family.curvature.estimation.secant import Secant
+from kfac_family.curvature.estimation.source import Source, Targets
+from kfac_family.curvature.exact.matrix_free import CurvatureOperator
+from kfac_family.curvature.exact.operators import empirical_fisher, fisher, ggn, hessian
 from kfac_family.damping.pairs import DoubleDamping, Powell, PowellLM, Repair, SecantPair, TowardsIdentity, Undamped
 from kfac_family.damping.policies import Constant, LevenbergMarquardt, Policy, Relaxing, Scheduled
-from kfac_family.damping.splits import Split, SquareRoot, TraceRatio, Undivided
-from kfac_family.guard import NumericalFailure
+from kfac_family.damping.splits import Damping, Sizes, Split, SquareRoot, TraceRatio, Undivided
+from kfac_family.engine.recipe import Recipe
 from kfac_family.methods.ekfac import EKFAC
 from kfac_family.methods.kbfgs import KBFGS, KBFGSL
 from kfac_family.methods.kfac import KFAC
 from kfac_family.methods.newton_cg import NewtonCG
 from kfac_family.methods.shampoo import Shampoo
 from kfac_family.methods.soap import SOAP
+from kfac_family.objective.evaluation import Evaluation
+from kfac_family.objective.loss_terms import LossTerms
 from kfac_family.optimizer import SecondOrder
-from kfac_family.part import CheckpointError, Need, Part
-from kfac_family.registries import DAMPING, ESTIMATORS, METHODS, SOLVERS, STEP_RULES
-from kfac_family.step import Step
 from kfac_family.steps.bounds import ChangeLimit, NormConstraint, TrustRegion
 from kfac_family.steps.rules import Averaging, Backtracking, Grafting, Momentum, QuadraticModel, StepRule
 from kfac_family.steps.solvers import ConjugateGradient, Direct, Solver
-from kfac_layers import ADAPTERS, Columns, adapter, mark_loss
+from kfac_family.steps.step import Step
+from kfac_layers import ADAPTERS, Columns, Layout, Rows, Sample, Use, adapter, mark_loss
 from kfac_layers.reduction import as_mean, as_sum
 
 __version__ = "0.1.0"
@@ -52,9 +59,12 @@ __all__ = [
     "SOAP",
     "SOLVERS",
     "STEP_RULES",
+    "Accumulator",
     "AdamEigenbasis",
     "Averaging",
     "Backtracking",
+    "Block",
+    "Blocks",
     "ChangeLimit",
     "CheckpointError",
     "Cholesky",
@@ -63,6 +73,7 @@ __all__ = [
     "Constant",
     "CorrectedEigenbasis",
     "CurvatureOperator",
+    "Damping",
     "Diagonal",
     "Direct",
     "DoubleDamping",
@@ -70,16 +81,21 @@ __all__ = [
     "Eigenbasis",
     "Entrywise",
     "Estimator",
+    "Evaluation",
+    "Factor",
     "Fisher",
     "GradientMoments",
     "Grafting",
     "HessianAction",
     "Interval",
     "Kronecker",
+    "Layout",
     "LevenbergMarquardt",
     "LongSeries",
+    "LossTerms",
     "MomentFactor",
     "Momentum",
+    "Move",
     "Need",
     "NewtonCG",
     "NormConstraint",
@@ -89,16 +105,21 @@ __all__ = [
     "Policy",
     "Powell",
     "PowellLM",
+    "Preconditioner",
     "QuadraticModel",
+    "Recipe",
     "Relaxing",
     "Repair",
+    "Rows",
     "Rule",
+    "Sample",
     "Scheduled",
     "Secant",
     "SecantKronecker",
     "SecantPair",
     "SecondOrder",
     "Shampoo",
+    "Sizes",
     "Solver",
     "Source",
     "Split",
@@ -106,11 +127,13 @@ __all__ = [
     "Step",
     "StepRule",
     "SymmetricSeries",
+    "Targets",
     "TowardsIdentity",
     "TraceRatio",
     "TrustRegion",
     "Undamped",
     "Undivided",
+    "Use",
     "adapter",
     "as_mean",
     "as_sum",
@@ -119,4 +142,5 @@ __all__ = [
     "ggn",
     "hessian",
     "mark_loss",
+    "saved",
 ]

@@ -1,28 +1,31 @@
 """The optimizer that every method is a recipe for."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kfac_family import checkpoint, settings, wrappers
-from kfac_family.batch import Closure, Closures
-from kfac_family.curvature.block import Block
-from kfac_family.curvature.preconditioner import Preconditioner, Statistics
+from kfac_family.core import settings
+from kfac_family.core.part import CheckpointError, snapshot
+from kfac_family.core.precision import full_precision
+from kfac_family.core.vectors import Vector
+from kfac_family.curvature.estimation.block import Block
+from kfac_family.curvature.estimation.measurement import Statistics
+from kfac_family.curvature.estimation.preconditioner import Preconditioner
 from kfac_family.damping.policies import Policy
-from kfac_family.groups import check_group
-from kfac_family.guard import Guard
-from kfac_family.intake import Intake
-from kfac_family.part import snapshot
-from kfac_family.precision import full_precision
-from kfac_family.recipe import Estimators, Recipe
-from kfac_family.step import Step
+from kfac_family.engine import checkpoint, wrappers
+from kfac_family.engine.recipe import Choices, Estimators, Recipe
+from kfac_family.engine.runner import ClosureRunner
+from kfac_family.engine.summary import Summary, summarise
+from kfac_family.engine.transaction import Transaction
+from kfac_family.objective.batch import Closure, Closures
+from kfac_family.objective.groups import check_group, l2_by_name, own_settings
+from kfac_family.objective.model import WrappedModel
 from kfac_family.steps.rules import StepRule
 from kfac_family.steps.solvers import Solver
-from kfac_family.subject import Subject
-from kfac_family.summary import Summary, summarise
+from kfac_family.steps.step import Step
 
 Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]
 
@@ -60,10 +63,11 @@ class SecondOrder(torch.optim.Optimizer):
         strict: bool = False,
         seed: int = 0,
     ) -> None:
-        self.subject = Subject(model)
+        self.wrapped = WrappedModel(model)
         strict, seed = settings.instance("strict", strict, bool), settings.count("seed", seed, 0)
-        self.recipe = Recipe(estimator, damping, solver, steps, strict, seed)
-        self._intake, self._guard = Intake(type(self).__name__, self.subject, self.recipe), Guard(self.recipe)
+        self.recipe = Recipe(self.wrapped, Choices(estimator, damping, solver, list(steps)), strict, seed)
+        self._runner = ClosureRunner(type(self).__name__, self.wrapped, self.recipe)
+        self._transaction, self._strict, self._seed = Transaction(self.recipe), strict, seed
         defaults = {"lr": lr, "weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
         for rule in self.recipe.rules:
             defaults |= rule.group_defaults()
@@ -86,47 +90,89 @@ class SecondOrder(torch.optim.Optimizer):
                 Without one, the step uses what `record()` saw.
             curvature: Closures over a subsample, on which Gauss-Newton products and Fisher statistics are taken.
         """
-        with self._guard as guard:  # an exception, an inf or a nan leaves everything as it was
-            step, statistics = self._intake.begin(closure, curvature, self.param_groups, guard.undo)
+        with self._transaction as transaction:  # an exception, an inf or a nan leaves everything as it was
+            step, statistics = self._runner.evaluate(closure, curvature, self.param_groups, transaction.undo)
             with torch.no_grad(), full_precision(step.like.device):
-                self._advance(step, statistics, guard)
+                self._advance(step, statistics, transaction)
         return step.loss
 
-    def _advance(self, step: Step, statistics: Statistics, guard: Guard) -> None:
+    def _advance(self, step: Step, statistics: Statistics, transaction: Transaction) -> None:
         recipe, preconditioner = self.recipe, self.preconditioner
-        guard.watch(step, [tensor for sums in statistics.values() for tensor in sums.values()])
+        transaction.watch(step, statistics)
         # The host waits once, at the end, unless the parts would first evaluate a bad batch again and again.
         if careful := bool(recipe.needs_now(measuring=False)):
-            guard.vet(step)
-        if preconditioner is None:
-            step.damping = step.like.new_full((), recipe.damping.value)
-        due = [] if preconditioner is None else preconditioner.update(step, statistics, recipe.damping)
+            transaction.check(step)
 
-        start_over = snapshot(recipe) if due else None
-        if not guard.vet(step, self._propose(step, due, careful)) and start_over:
-            start_over()
-            self._propose(step, due, careful=True)
-            guard.vet(step)
-
+        # Average the factors, see which inverses are due, and choose lambda.
+        learners, due = [], []
         if preconditioner is not None:
-            preconditioner.learn(step)
-        guard.commit(step)
+            learners = preconditioner.absorb(statistics, step.loss_gradient, step.gradient)
+            due = preconditioner.due(step.parameters, step.index, recipe.damping.value)
+            if learners:
+                step.watch_replays(*preconditioner.measurement.replay_observer(learners))
+        step.damping = self._choose_damping(due, step.loss_gradient, step.like)
+
+        # Invert, solve and control the length. If an inverse turns out to have failed, do that again with care.
+        start_over = snapshot(recipe) if due else None
+        if not transaction.check(step, self._propose(step, due, careful)) and start_over:
+            start_over()
+            step.start_over()
+            self._propose(step, due, careful=True)
+            transaction.check(step)
+
+        # Quasi-Newton factors learn from the batch at the new weights.
+        if preconditioner is not None:
+            if learners and step.update is not None:
+                replay = step.observed_after(step.update)
+                for name, events in preconditioner.learn(learners, replay, step.origin, step.update):
+                    step.count(name, events)
+            preconditioner.schedule(step.index + 1)
+        transaction.commit(step)
+
+    def _choose_damping(self, due: list[Block], loss_gradient: Vector, like: Tensor) -> Tensor:
+        recipe, policy, preconditioner = self.recipe, self.recipe.damping, self.preconditioner
+        if preconditioner is not None and policy.relative and due:
+            recipe.damping_unit = preconditioner.typical_eigenvalue(loss_gradient)
+        if not all(block.rule.cheap for block in due):  # or it would change again before it took effect
+            policy.prepare()
+        unit = recipe.damping_unit if policy.relative else None
+        value = like.new_full((), policy.value) if unit is None else unit * policy.value
+        if preconditioner is not None:
+            groups = zip(self.param_groups, self._runner.names, strict=True)
+            preconditioner.damp(value, policy.input_share, l2_by_name(groups))
+        return value
 
     def _propose(self, step: Step, due: list[Block], careful: bool) -> Tensor | None:
         """Set the update. Return a number that is finite if the factorisations that went unchecked are."""
         recipe, preconditioner = self.recipe, self.preconditioner
-        inverses = preconditioner.factorise(due, step, careful) if preconditioner and due else None
-        step.signal, step.diagnostics = step.gradient, {}
+        inverses = preconditioner.factorise(due, recipe.damping.value, careful) if preconditioner and due else None
         for rule in recipe.rules:
             rule.shape_signal(step)
-        step.direction = recipe.solver.solve(step)
+        step.direction = step.checked(recipe.solver.solve(step), recipe.solver)
         step.update = step.descent(step.direction)
         for rule in recipe.rules:
-            step.update = step.update and rule.shape_update(step, step.update)
+            if step.update is not None and (update := rule.shape_update(step, step.update)) is not step.update:
+                step.update = None if update is None else step.checked(update, rule)
         recipe.damping.adapt(step)
         for rule in recipe.rules if step.update is None else ():
             rule.rejected()
         return inverses
+
+    def replace(self, **changes: Any) -> "SecondOrder":
+        """A new optimizer that differs from this one, as it was built, in these parts or settings and nothing else.
+
+            kf.KFAC(model).replace(outputs=kf.Diagonal())
+
+        Args:
+            **changes: `estimator`, `damping`, `solver` or `steps`; any argument of `Estimator`, such as `source` or
+                `rule`; or any of its rule's, such as `inputs`, `outputs` or `split`. `steps` may also map the class
+                of a step rule to the rule that takes its place, or to None.
+        """
+        common = {name: self.defaults[name] for name in ("lr", "weight_decay", "decoupled_weight_decay")}
+        choices = self.recipe.choices.replace(**changes)._asdict()
+        groups = [own_settings(group, self.defaults) for group in self.param_groups]
+        model = self.wrapped.given
+        return SecondOrder(model, **choices, **common, params=groups, strict=self._strict, seed=self._seed)
 
     def record(self, closure: Closure | None = None) -> AbstractContextManager[None]:
         """Watch the forward pass and `backward()` of an ordinary loop, for the next `step()`.
@@ -134,56 +180,75 @@ class SecondOrder(torch.optim.Optimizer):
         Several such blocks before one step add up, as their gradients do. A method that evaluates the loss again
         needs `closure`: a function that computes this block's loss, without a GradScaler's factor.
         """
-        return self._intake.record(closure)
+        return self._runner.record(closure)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        self._intake.cleared = True
-        if self._intake.recording is not None:
-            self._intake.recording.discard()
+        self._runner.cleared = True
+        if self._runner.recording is not None:
+            self._runner.recording.discard()
 
     def warm_start(self, closures: Closures) -> None:
         """Set the factors to their mean over some batches, one closure each. Weights and gradients are untouched.
 
         Without it the first batch sets them. It does nothing for methods that record no layers.
         """
-        self._intake.warm_start(closures)
+        if (preconditioner := self.preconditioner) is not None and preconditioner.records:
+            self._runner.take_recording()
+            preconditioner.update(closures, index=self.recipe.steps, warm_start=True)
+            if self.recipe.damping.relative:
+                self.recipe.damping_unit = preconditioner.typical_eigenvalue({})
+            self._choose_damping([], {}, self.wrapped.like())  # for `preconditioner.apply`, until the next step
 
     @property
     def diagnostics(self) -> dict[str, float]:
         """Figures about the last step. They are brought to the host only here."""
-        return self._guard.diagnostics()
+        return self._transaction.diagnostics()
 
     def summary(self) -> Summary:
         """For each parameter: its approximation, the factors' sizes and memory, and the reason for any fallback."""
-        return summarise(self.subject, self.preconditioner)
+        return summarise(self.wrapped, self.preconditioner)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        included = self.subject.parameters
+        included = self.wrapped.parameters
         try:
             check_group(self.param_groups[-1], self.defaults)
-            names = self.subject.include(self.param_groups[-1]["params"])
+            names = self.wrapped.include(self.param_groups[-1]["params"])
             if self.preconditioner is not None:
-                self.preconditioner.blocks.include(self.subject.parameters)
+                self.preconditioner.blocks.include(self.wrapped.parameters)
         except (TypeError, ValueError):
             self.param_groups.pop()
-            self.subject.parameters = included
+            self.wrapped.parameters = included
             raise
-        self._intake.names.append(names)
+        self._runner.names.append(names)
+        for parameter in self.param_groups[-1]["params"]:
+            self.state[parameter] = {}  # or torch.distributed.checkpoint would take a step to fill it
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that the next step depends on, as tensors and plain values."""
         wrappers.show_through_accelerate(SecondOrder)  # `prepare` calls this, and Accelerate may be imported late
-        return super().state_dict() | checkpoint.save(self._intake)
+        with self.register_state_dict_post_hook(lambda _, state: checkpoint.add_to(state, self._runner), prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from `state_dict()`, on any device. If it does not fit, raise and change nothing."""
-        with checkpoint.loading(state_dict, self._intake) as groups:
-            super().load_state_dict(groups)
-        self._intake.take_recording()
-        self._guard.failures = 0
+        if not isinstance(state_dict, Mapping):
+            raise CheckpointError(checkpoint.NO_STATE)
+        restore, before = snapshot(self.recipe, idle=True), (self.state, self.param_groups)
+        try:
+            # As a hook, so that it comes after the user's hooks that edit the checkpoint.
+            with self.register_load_state_dict_pre_hook(lambda _, state: checkpoint.load_from(state, self._runner)):
+                super().load_state_dict(dict(state_dict))
+        except BaseException as error:
+            restore()
+            self.state, self.param_groups = before
+            if isinstance(error, KeyError):
+                raise CheckpointError(f"The checkpoint is incomplete: it lacks {error}.") from error
+            raise
+        self._runner.take_recording()
+        self._transaction.failures = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("subject", "recipe", "_intake", "_guard")
+        own = ("wrapped", "recipe", "_runner", "_transaction", "_strict", "_seed")
         return super().__getstate__() | {name: getattr(self, name) for name in own}

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kfac_family import settings
-from kfac_family.part import Part
+from kfac_family.core import settings
+from kfac_family.core.part import Part
 
 # Stands in for a floor of 1 or more, at which the published second stage discards or explodes the pair.
 LARGEST_FLOOR = 0.99
@@ -27,7 +27,7 @@ def powell_weight(along: Tensor, reference: Tensor, floor: Tensor | float) -> Te
     return torch.where(along < floor * reference, (1 - floor) * reference / (reference - along), 1.0)
 
 
-class Repair(Part, ABC):
+class Repair(Part, ABC, groupwise=True):
     """Changes a secant pair before a factor learns from it."""
 
     damping_limit = inf  # a fixed lambda must stay under it
@@ -37,14 +37,14 @@ class Repair(Part, ABC):
         """Return the pair to update with, and where each stage fired. `h_y` is the present inverse times y."""
 
 
-class Undamped(Repair):
+class Undamped(Repair, groupwise=True):
     """The pair as it was measured. Only the skip rule guards the factor."""
 
     def repair(self, pair: SecantPair, h_y: Tensor, damping: Tensor) -> tuple[SecantPair, dict[str, Tensor]]:
         return pair, {}
 
 
-class Powell(Repair):
+class Powell(Repair, groupwise=True):
     """Move s towards Hy until s'y >= floor * y'Hy."""
 
     def __init__(self, floor: float = 0.2) -> None:
@@ -55,7 +55,7 @@ class Powell(Repair):
         return SecantPair(torch.lerp(h_y, pair.s, theta), pair.y), {"pairs_damped_s": theta < 1}
 
 
-class TowardsIdentity(Repair):
+class TowardsIdentity(Repair, groupwise=True):
     """Move y towards s until s'y >= damping * s's."""
 
     damping_limit = 1.0
@@ -66,7 +66,7 @@ class TowardsIdentity(Repair):
         return SecantPair(pair.s, torch.lerp(pair.s, pair.y, theta)), {"pairs_damped_y": theta < 1}
 
 
-class DoubleDamping(Powell):
+class DoubleDamping(Powell, groupwise=True):
     """`Powell`, then `TowardsIdentity`."""
 
     damping_limit = TowardsIdentity.damping_limit
@@ -77,7 +77,7 @@ class DoubleDamping(Powell):
         return pair, first | second
 
 
-class PowellLM(Powell):
+class PowellLM(Powell, groupwise=True):
     """`Powell`, then y + damping * s, so that the factor tracks (G + damping I)^-1 for any damping."""
 
     def repair(self, pair: SecantPair, h_y: Tensor, damping: Tensor) -> tuple[SecantPair, dict[str, Tensor]]:

@@ -1,15 +1,36 @@
 """Policies for the value of lambda."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from math import nan
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
-from kfac_family import settings, vectors
-from kfac_family.part import Need, Part
-from kfac_family.registries import DAMPING
-from kfac_family.step import Step
-from kfac_family.vectors import Vector
+from kfac_family.core import settings, vectors
+from kfac_family.core.part import Need, Part, saved
+from kfac_family.core.registries import DAMPING
+from kfac_family.core.vectors import Vector
+
+# What the built-in policies consult. The first is a share of the remaining loss.
+PREDICTED_DECREASE, DECAY_EXPONENT = "predicted decrease", "decay exponent"
+SHORTENED = "shortened"  # whether the direction was longer than the curvature can vouch for
+EXACTLY_DAMPED = "exactly damped"  # whether the solver added lambda to the exact curvature
+
+
+class Proposal(Protocol):
+    """What the built-in policies read of the `Step` that they are given."""
+
+    index: int
+    groups: list[tuple[dict[str, Any], list[str]]]
+    gradient: Vector
+    damping: Tensor
+    update: Vector | None
+    diagnostics: dict[str, Any]
+
+    def objective(self) -> float: ...
+    def change(self, update: Vector) -> float: ...
+    def curvature_between(self, spanning: Sequence[Vector]) -> Tensor: ...
+    def reports_for(self, part: Part) -> dict[str, Any]: ...
 
 
 class Policy(Part):
@@ -24,8 +45,8 @@ class Policy(Part):
     def __init__(self, value: float, relative: bool = False) -> None:
         self.value, self.relative = settings.positive("damping", value), relative
 
-    def adapt(self, step: Step) -> None:
-        """Called once the update is chosen. Setting `step.update = None` rejects it."""
+    def adapt(self, step: Any) -> None:
+        """Called with the `Step` once its update is chosen. Setting `step.update = None` rejects it."""
 
     def prepare(self) -> None:
         """Called before blocks are factorised, which is when a new `input_share` takes effect."""
@@ -38,34 +59,38 @@ class Constant(Policy):
 
 @DAMPING.register("relaxing")
 class Relaxing(Policy):
-    """`value` typical eigenvalues, with less of it on the input sides while the direction promises too little.
+    """`value` typical eigenvalues, with less of it on the input sides while the predicted decrease is small.
 
     A few large eigenvalues, as from one input in other units, can make that lambda hide all the other directions.
-    The direction should promise what a Newton step to a perfect fit would, and more while the loss falls fast, which
-    shows that there is little noise to damp. `TrustRegion` measures both; without it, lambda is never relaxed.
+    The predicted decrease should be that of a Newton step to a perfect fit, and more while the loss falls fast, which
+    shows that there is little noise to damp. `TrustRegion` reports both; without it, lambda is never relaxed.
     The output sides keep theirs, or rounding would drive a softmax's logits along their common offset.
     """
 
-    NEWTON_PROMISE = 2.0  # on a quadratic, the slope promises twice the fall
-    FAST_PACE, FAST_PROMISE, PACE_KNOWN_FROM = 1.25, 40.0, 16
+    NEWTON_DECREASE = 2.0  # on a quadratic, the slope predicts twice the fall
+    FAST_EXPONENT, FAST_DECREASE, EXPONENT_KNOWN_FROM = 1.25, 40.0, 16
     FASTEST, LEAST_SHARE = 10.0, 1e-12
+
+    consults: ClassVar[Mapping[str, bool]] = {PREDICTED_DECREASE: False, DECAY_EXPONENT: False}
+
+    input_share: Tensor | float = saved("input share", 1.0)
+    predicted_decrease: Tensor | None = saved("predicted decrease")
+    decay_exponent: Tensor | None = saved("decay exponent")
 
     def __init__(self, value: float = 0.04) -> None:
         super().__init__(value, relative=True)
-        self.input_share = 1.0
-        self.promise: Tensor | None = None
-        self.pace: Tensor | None = None
 
-    def adapt(self, step: Step) -> None:
-        self.promise = step.promise
-        if step.pace is not None and step.index >= self.PACE_KNOWN_FROM:
-            self.pace = step.pace
+    def adapt(self, step: Proposal) -> None:
+        reports = step.reports_for(self)
+        self.predicted_decrease = reports.get(PREDICTED_DECREASE)
+        if step.index >= self.EXPONENT_KNOWN_FROM:
+            self.decay_exponent = reports.get(DECAY_EXPONENT, self.decay_exponent)
 
     def prepare(self) -> None:
-        if self.promise is not None:
-            speed = 0.0 if self.pace is None else (self.pace / self.FAST_PACE).clamp_(max=1)
-            wanted = self.NEWTON_PROMISE + self.FAST_PROMISE * speed**4
-            factor = (self.promise / wanted).square_().clamp_(1 / self.FASTEST, self.FASTEST)
+        if self.predicted_decrease is not None:
+            speed = 0.0 if self.decay_exponent is None else (self.decay_exponent / self.FAST_EXPONENT).clamp_(max=1)
+            wanted = self.NEWTON_DECREASE + self.FAST_DECREASE * speed**4
+            factor = (self.predicted_decrease / wanted).square_().clamp_(1 / self.FASTEST, self.FASTEST)
             self.input_share = factor.mul_(self.input_share).clamp_(self.LEAST_SHARE, 1)
 
 
@@ -79,7 +104,7 @@ class Scheduled(Policy):
         super().__init__(schedule(0), relative)
         self.schedule = schedule
 
-    def adapt(self, step: Step) -> None:
+    def adapt(self, step: Proposal) -> None:
         self.value = settings.positive(
             f"the damping scheduled for step {step.index + 1}", self.schedule(step.index + 1)
         )
@@ -108,6 +133,13 @@ class LevenbergMarquardt(Policy):
     LARGEST_DROP = 1e-3
     TRUSTED, HELPFUL, OVERSHOOT, SAME_BATCH = 0.5, 0.1, 0.1, 1e-3  # as shares of the last step's gain
 
+    consults: ClassVar[Mapping[str, bool]] = {SHORTENED: False, EXACTLY_DAMPED: False}
+
+    streak: int = saved("streak", 0)  # how many boosts in a row, or minus how many drops
+    last: Vector = saved("last update", {})  # which awaits the next batch's verdict
+    last_change: float = saved("last change", 0.0)  # that it brought on its own batch
+    last_objective: float = saved("last objective", 0.0)
+
     def __init__(
         self,
         value: float = 1.0,
@@ -131,17 +163,14 @@ class LevenbergMarquardt(Policy):
         self.accelerate, self.reject, self.validate = accelerate, reject, validate
         if validate and self.every > 1:
             raise ValueError("validate=True judges every step, so it needs every=1.")
-        self.streak = 0  # how many boosts in a row, or minus how many drops
-        self.last: Vector = {}  # the update that awaits the next batch's verdict
-        self.last_change = self.last_objective = 0.0  # that it brought on its own batch
 
     def needs_at(self, index: int) -> Need:
         return self.needs if self.streak or index % self.every == 0 else Need.NOTHING
 
-    def adapt(self, step: Step) -> None:
+    def adapt(self, step: Proposal) -> None:
         if not self.needs_at(step.index):
             return
-        rho, share, actual = nan, None, 0.0
+        rho, share, actual, reports = nan, None, 0.0, step.reports_for(self)
         if (update := step.update) is not None:
             curvature = step.curvature_between([update])[0, 0]
             predicted, actual = float(vectors.dot(step.gradient, update) + curvature / 2), step.change(update)
@@ -149,7 +178,7 @@ class LevenbergMarquardt(Policy):
                 return
             if predicted < 0:  # a step that its own model expects to go uphill is a failure
                 rho = actual / predicted
-            if self.accelerate and step.damped_exactly:
+            if self.accelerate and reports.get(EXACTLY_DAMPED):
                 share = float(step.damping * vectors.dot(update, update) / curvature)
             if self.reject and not actual <= 0:
                 step.update = None
@@ -158,13 +187,13 @@ class LevenbergMarquardt(Policy):
         if self.validate and (carried := self._carried_over(step, actual)) < self.TRUSTED:
             # One batch's verdict is noisy, so it moves lambda by one plain factor.
             move, share, self.streak = 1 if carried < 0 else max(move, -int(carried > self.HELPFUL)), None, 0
-        if step.too_long:  # the shortened step has a good rho, which says nothing for lambda
+        if reports.get(SHORTENED):  # the shortened step has a good rho, which says nothing for lambda
             move, self.streak = 1, 0
         self.streak = self.streak + move if self.streak * move > 0 else move
         if move:
             self.value = min(max(self.value * self._factor(share), self.LIMITS[0]), self.LIMITS[1])
 
-    def _carried_over(self, step: Step, change: float) -> float:
+    def _carried_over(self, step: Proposal, change: float) -> float:
         """The share of the last update's gain that this batch confirms. Below -1, this step takes it back."""
         objective, carried, gain = step.objective(), 1.0, -self.last_change
         comparable = self.last.keys() == step.gradient.keys() and any(group["lr"] for group, _ in step.groups)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kfac_family.part import Part
+from kfac_family.core.part import Part
 
 NEGLIGIBLE = 1e-6  # a block's mean eigenvalue, as a share of lambda
 RIDGE, RIDGE_BELOW = 1e-4, 1e-3
@@ -42,8 +42,10 @@ class Sizes(NamedTuple):
     positions: Tensor | float
 
 
-class Split(Part, ABC):
+class Split(Part, ABC, groupwise=True):
     """Divides lambda between the two sides of a block."""
+
+    uses_sizes = True  # whether it reads the sides' mean eigenvalues
 
     @abstractmethod
     def divide(self, damping: Damping, sizes: Sizes) -> tuple[Tensor, Tensor]:
@@ -54,18 +56,20 @@ class Split(Part, ABC):
         return sizes.positions
 
 
-class SquareRoot(Split):
+class SquareRoot(Split, groupwise=True):
     """sqrt(lambda) on each side, as in the K-BFGS paper, which leaves weight decay out of the factors.
 
     A convolution with T positions gets sqrt(lambda / T) and sqrt(lambda T), because G sums over them.
     """
+
+    uses_sizes = False
 
     def divide(self, damping: Damping, sizes: Sizes) -> tuple[Tensor, Tensor]:
         on_inputs = damping.value * damping.input_share / sizes.positions
         return on_inputs.sqrt(), (damping.value * sizes.positions).sqrt()
 
 
-class TraceRatio(Split):
+class TraceRatio(Split, groupwise=True):
     """pi sqrt(lambda) and sqrt(lambda) / pi, where pi^2 is the ratio of the sides' mean eigenvalues.
 
     As published, pi is 1 where a side has no curvature. With `continuous`, such a block gets nearly lambda I, the
@@ -85,7 +89,7 @@ class TraceRatio(Split):
         return sizes.outputs + output_damping
 
 
-class Undivided(Split):
+class Undivided(Split, groupwise=True):
     """All of lambda on each side: Shampoo's epsilon."""
 
     def divide(self, damping: Damping, sizes: Sizes) -> tuple[Tensor, Tensor]:

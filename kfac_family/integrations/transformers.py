@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
+from kfac_family.objective.model import DATA_PARALLEL
 from kfac_family.optimizer import SecondOrder
-from kfac_family.subject import DATA_PARALLEL
 
 
 class SecondOrderCallback(TrainerCallback):

@@ -4,17 +4,17 @@ from typing import Unpack
 
 from torch import nn
 
-from kfac_family import settings
-from kfac_family.curvature.eigenbasis import CorrectedEigenbasis
-from kfac_family.curvature.estimator import MAX_WIDTH, Estimator
-from kfac_family.curvature.fisher import Fisher
-from kfac_family.curvature.interval import Interval
+from kfac_family.core import settings
+from kfac_family.core.registries import ESTIMATORS, METHODS
+from kfac_family.curvature.approximations.eigenbasis import CorrectedEigenbasis
+from kfac_family.curvature.estimation.estimator import MAX_WIDTH, Estimator
+from kfac_family.curvature.estimation.fisher import Fisher
+from kfac_family.curvature.estimation.interval import Interval
 from kfac_family.damping.policies import Policy
 from kfac_family.damping.splits import TraceRatio
 from kfac_family.methods.kfac import DAMPING, DECAY, STATISTICS
 from kfac_family.methods.options import Common, checked_keywords
 from kfac_family.optimizer import SecondOrder
-from kfac_family.registries import ESTIMATORS, METHODS
 from kfac_family.steps.bounds import TRUST_FRACTION, TrustRegion, default_steps
 from kfac_family.steps.rules import AVERAGING
 

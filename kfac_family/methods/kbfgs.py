@@ -5,20 +5,20 @@ from typing import ClassVar, Self, Unpack
 
 from torch import nn
 
-from kfac_family.curvature.bfgs import BFGS, LBFGS, HessianAction, PairFactor
-from kfac_family.curvature.estimator import MAX_WIDTH, Estimator
-from kfac_family.curvature.factors import Cholesky
-from kfac_family.curvature.interval import Interval
-from kfac_family.curvature.kronecker import Entrywise
-from kfac_family.curvature.secant import Secant
-from kfac_family.curvature.secant_rule import SecantKronecker
+from kfac_family.core.registries import ESTIMATORS, METHODS
+from kfac_family.curvature.approximations.bfgs import BFGS, LBFGS, HessianAction, PairFactor
+from kfac_family.curvature.approximations.factors import Cholesky
+from kfac_family.curvature.approximations.kronecker import Entrywise
+from kfac_family.curvature.approximations.secant_rule import SecantKronecker
+from kfac_family.curvature.estimation.estimator import MAX_WIDTH, Estimator
+from kfac_family.curvature.estimation.interval import Interval
+from kfac_family.curvature.estimation.secant import Secant
 from kfac_family.damping.pairs import DoubleDamping, PowellLM, Repair
 from kfac_family.damping.policies import Policy
 from kfac_family.damping.splits import SquareRoot, TraceRatio
 from kfac_family.methods.kfac import DAMPING, DECAY, INVERSES, STATISTICS
 from kfac_family.methods.options import Common, checked_keywords, composed
 from kfac_family.optimizer import SecondOrder
-from kfac_family.registries import ESTIMATORS, METHODS
 from kfac_family.steps.bounds import TRUST_FRACTION, TrustRegion, default_steps
 from kfac_family.steps.rules import AVERAGING, Momentum
 

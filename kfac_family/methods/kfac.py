@@ -4,19 +4,19 @@ from typing import Self, Unpack
 
 from torch import nn
 
-from kfac_family import settings
-from kfac_family.curvature.eigenbasis import Eigenbasis
-from kfac_family.curvature.estimator import MAX_WIDTH, Estimator
-from kfac_family.curvature.fisher import Fisher
-from kfac_family.curvature.interval import Interval
-from kfac_family.curvature.kronecker import Kronecker
-from kfac_family.curvature.rule import Rule
-from kfac_family.curvature.time_series import LongSeries, SymmetricSeries
+from kfac_family.core import settings
+from kfac_family.core.registries import ESTIMATORS, METHODS
+from kfac_family.curvature.approximations.eigenbasis import Eigenbasis
+from kfac_family.curvature.approximations.kronecker import Kronecker
+from kfac_family.curvature.approximations.rule import Rule
+from kfac_family.curvature.approximations.time_series import LongSeries, SymmetricSeries
+from kfac_family.curvature.estimation.estimator import MAX_WIDTH, Estimator
+from kfac_family.curvature.estimation.fisher import Fisher
+from kfac_family.curvature.estimation.interval import Interval
 from kfac_family.damping.policies import Policy, Relaxing
 from kfac_family.damping.splits import SquareRoot, TraceRatio
 from kfac_family.methods.options import Common, checked_keywords, composed
 from kfac_family.optimizer import SecondOrder
-from kfac_family.registries import ESTIMATORS, METHODS
 from kfac_family.steps.bounds import TRUST_FRACTION, NormConstraint, TrustRegion, default_steps
 from kfac_family.steps.rules import AVERAGING, Momentum
 

@@ -5,14 +5,14 @@ from typing import Self, Unpack
 
 from torch import nn
 
-from kfac_family import settings
-from kfac_family.curvature.estimator import Estimator
+from kfac_family.core import settings
+from kfac_family.core.registries import ESTIMATORS, METHODS
+from kfac_family.curvature.estimation.estimator import Estimator
 from kfac_family.damping.policies import LevenbergMarquardt, Policy
+from kfac_family.engine.recipe import Estimators
 from kfac_family.methods.kfac import kfac_estimator
 from kfac_family.methods.options import Common, checked_keywords, composed
 from kfac_family.optimizer import SecondOrder
-from kfac_family.recipe import Estimators
-from kfac_family.registries import ESTIMATORS, METHODS
 from kfac_family.steps.bounds import ChangeLimit
 from kfac_family.steps.rules import Backtracking, Momentum, StepRule
 from kfac_family.steps.solvers import ConjugateGradient

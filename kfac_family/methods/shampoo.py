@@ -4,16 +4,16 @@ from typing import Unpack
 
 from torch import nn
 
-from kfac_family.curvature.estimator import MAX_WIDTH, Estimator
-from kfac_family.curvature.factors import Eigen
-from kfac_family.curvature.interval import Interval
-from kfac_family.curvature.kronecker import Entrywise, Kronecker
-from kfac_family.curvature.moments import GradientMoments
+from kfac_family.core.registries import ESTIMATORS, METHODS
+from kfac_family.curvature.approximations.factors import Eigen
+from kfac_family.curvature.approximations.kronecker import Entrywise, Kronecker
+from kfac_family.curvature.estimation.estimator import MAX_WIDTH, Estimator
+from kfac_family.curvature.estimation.interval import Interval
+from kfac_family.curvature.estimation.moments import GradientMoments
 from kfac_family.damping.policies import Policy
 from kfac_family.damping.splits import Undivided
 from kfac_family.methods.options import Common, checked_keywords
 from kfac_family.optimizer import SecondOrder
-from kfac_family.registries import ESTIMATORS, METHODS
 from kfac_family.steps.rules import Grafting, Momentum
 
 ROOTS = Interval(64, first=8, ramp=4)

@@ -4,14 +4,14 @@ from typing import Unpack
 
 from torch import nn
 
-from kfac_family.curvature.adam_eigenbasis import AdamEigenbasis
-from kfac_family.curvature.estimator import MAX_WIDTH, Estimator
-from kfac_family.curvature.interval import Interval
-from kfac_family.curvature.moments import GradientMoments
+from kfac_family.core.registries import ESTIMATORS, METHODS
+from kfac_family.curvature.approximations.adam_eigenbasis import AdamEigenbasis
+from kfac_family.curvature.estimation.estimator import MAX_WIDTH, Estimator
+from kfac_family.curvature.estimation.interval import Interval
+from kfac_family.curvature.estimation.moments import GradientMoments
 from kfac_family.damping.policies import Policy
 from kfac_family.methods.options import Common, checked_keywords
 from kfac_family.optimizer import SecondOrder
-from kfac_family.registries import ESTIMATORS, METHODS
 from kfac_family.steps.rules import Momentum
 
 

@@ -5,21 +5,23 @@ from typing import Any, ClassVar
 
 import torch
 
-from kfac_family import settings, vectors
-from kfac_family.part import Need, Part
-from kfac_family.precision import off_mps
-from kfac_family.registries import STEP_RULES
-from kfac_family.step import Step
-from kfac_family.vectors import Vector
+from kfac_family.core import settings, vectors
+from kfac_family.core.part import Need, Part, saved
+from kfac_family.core.precision import off_mps
+from kfac_family.core.registries import STEP_RULES
+from kfac_family.core.vectors import Vector
+from kfac_family.steps.step import Step
 
 AVERAGING = 0.75
+LENGTH, MOMENTUM = "the length of the step", "the momentum"
 RECENT = 8.0  # a running average looks back over one step in this many of the run
 
 
 class StepRule(Part):
     """Shapes the gradient before the solver, or the update after it."""
 
-    excludes: ClassVar[dict[str, str]] = {}  # the rules that it cannot work with, by class name, and why
+    sets: ClassVar[tuple[str, ...]] = ()  # what it decides, such as "the length of the step" or "the momentum"
+    sets_alone: ClassVar[bool] = False  # whether it cannot work with another rule that decides any of that
 
     def group_defaults(self) -> dict[str, Any]:
         """Settings that it reads from each parameter group."""
@@ -43,11 +45,14 @@ class Momentum(StepRule):
     `debias` divides M by the weight that it has gathered. The first `delay` gradients are left out.
     """
 
+    sets = (MOMENTUM,)
+
+    average: Vector = saved("average", {})
+    missing: dict[str, float] = saved("missing", {})  # the weight that the initial zero still has
+
     def __init__(self, momentum: float = 0.9, *, debias: bool = False, delay: int = 0) -> None:
         self.momentum, self.debias = settings.fraction("momentum", momentum), debias
         self.delay = settings.count("delay", delay, 0)
-        self.average: Vector = {}
-        self.missing: dict[str, float] = {}  # the weight that the initial zero still has
 
     def group_defaults(self) -> dict[str, Any]:
         return {"momentum": self.momentum}
@@ -79,10 +84,13 @@ class Averaging(StepRule):
     learning rate would, without knowing the last step (Defazio et al., 2024). A change of `lr` rescales z - x.
     """
 
+    sets = (MOMENTUM,)
+
+    ahead: Vector = saved("ahead", {})  # z - x, before x followed
+    kept: dict[str, tuple[float, float]] = saved("kept", {})  # the share of it that was left, and the rate then
+
     def __init__(self, share: float = AVERAGING, recent: float = RECENT) -> None:
         self.share, self.recent = settings.fraction("averaging", share), settings.positive("recent", recent)
-        self.ahead: Vector = {}  # z - x, before x followed
-        self.kept: dict[str, tuple[float, float]] = {}  # the share of it that was left, and the learning rate then
 
     def shape_update(self, step: Step, update: Vector) -> Vector:
         if not self.share:
@@ -109,11 +117,14 @@ class Averaging(StepRule):
 class Grafting(StepRule):
     """Give each parameter's update the length of the one that `onto`, "adam" or "sgd", would make."""
 
+    sets = (LENGTH,)
+
+    variance: Vector = saved("variance", {})
+    updates: dict[str, int] = saved("updates", {})
+
     def __init__(self, onto: str = "adam", decay: float = 0.999, epsilon: float = 1e-8) -> None:
         self.onto = settings.choice("grafting", onto, ("adam", "sgd"))
         self.decay, self.epsilon = settings.fraction("decay", decay), settings.positive("epsilon", epsilon)
-        self.variance: Vector = {}
-        self.updates: dict[str, int] = {}
 
     def shape_update(self, step: Step, update: Vector) -> Vector:
         model = [step.signal[name] for name in update]
@@ -132,7 +143,7 @@ class Grafting(StepRule):
 
 @STEP_RULES.register("backtracking")
 class Backtracking(StepRule):
-    """Shrink the update until the objective falls by `sufficient` times the slope's promise, or else undo the step."""
+    """Shrink the update until the objective falls by `sufficient` times the predicted decrease, or give it up."""
 
     needs = Need.REPLAY
 
@@ -160,14 +171,12 @@ class QuadraticModel(StepRule):
     """
 
     needs = Need.CURVATURE
-    excludes: ClassVar[dict[str, str]] = {
-        **dict.fromkeys(("Momentum", "Averaging"), "it chooses the momentum itself"),
-        **dict.fromkeys(("NormConstraint", "TrustRegion", "Grafting"), "both set the length of the step"),
-    }
+    sets, sets_alone = (LENGTH, MOMENTUM), True
+
+    previous: Vector = saved("previous", {})
 
     def __init__(self, momentum: bool = True) -> None:
         self.momentum = momentum
-        self.previous: Vector = {}
 
     def shape_update(self, step: Step, update: Vector) -> Vector:
         spanning = [step.direction, vectors.recalled(self.previous, update)] if self.previous else [step.direction]

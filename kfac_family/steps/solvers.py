@@ -6,16 +6,19 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from kfac_family import settings, vectors
-from kfac_family.part import Need, Part
-from kfac_family.registries import SOLVERS
-from kfac_family.step import Step
+from kfac_family.core import settings, vectors
+from kfac_family.core.part import Need, Part, saved
+from kfac_family.core.registries import SOLVERS
+from kfac_family.core.vectors import Vector
+from kfac_family.damping.policies import EXACTLY_DAMPED
 from kfac_family.steps.cg import Iterate, conjugate_gradients
-from kfac_family.vectors import Vector
+from kfac_family.steps.step import Step
 
 
 class Solver(Part, ABC):
     """Turns the gradient into a direction."""
+
+    needs_estimator = False  # whether it cannot work without one
 
     @abstractmethod
     def solve(self, step: Step) -> Vector:
@@ -25,6 +28,8 @@ class Solver(Part, ABC):
 @SOLVERS.register("direct")
 class Direct(Solver):
     """The estimator's own inverse."""
+
+    needs_estimator = True
 
     def solve(self, step: Step) -> Vector:
         return step.precondition(step.signal)
@@ -44,6 +49,10 @@ class ConjugateGradient(Solver):
         backtrack: Walk back through the iterates 5, 7, 9, 11, 15, ... while the true objective improves.
     """
 
+    reports = (EXACTLY_DAMPED,)
+
+    previous: Vector = saved("previous", {})
+
     def __init__(
         self,
         tolerance: float = 0.1,
@@ -59,7 +68,6 @@ class ConjugateGradient(Solver):
         self.warm_start = settings.number("warm_start", warm_start, 0, 1, ends="[]")
         self.progress, self.window = settings.fraction("progress", progress), settings.count("window", window)
         self.backtrack = backtrack
-        self.previous: Vector = {}
 
     @property
     def needs(self) -> Need:  # type: ignore[override]
@@ -88,7 +96,8 @@ class ConjugateGradient(Solver):
                 break
             if self.backtrack and index == ceil(5 * 1.3 ** len(kept)):
                 kept.append(iterate.solution)
-        step.diagnostics["cg_iterations"], step.damped_exactly = index, True
+        step.diagnostics["cg_iterations"] = index
+        step.report(self, EXACTLY_DAMPED, True)
         best = as_vector(iterate.solution)
         if self.warm_start:
             self.previous = self.previous | best

@@ -4,7 +4,7 @@ from kfac_layers import adapters, losses
 from kfac_layers.layout import Layout, Piece
 from kfac_layers.marked import mark_loss
 from kfac_layers.recorder import ADAPTERS, Recorder, adapter
-from kfac_layers.registry import Registry
+from kfac_layers.registry import Registry, UnknownNameError, canonical
 from kfac_layers.rows import Rows, Sample
 from kfac_layers.use import Columns, Use
 
@@ -17,9 +17,11 @@ __all__ = [
     "Registry",
     "Rows",
     "Sample",
+    "UnknownNameError",
     "Use",
     "adapter",
     "adapters",
+    "canonical",
     "losses",
     "mark_loss",
 ]

@@ -34,6 +34,12 @@ class Rows:
     ) -> None:
         self._chunks, self._make, self._slabs = chunks, make, slabs
         self.shared_gram: list[Tensor] | None = None  # where equal rows keep their Gram matrix, once it is made
+        self._moments: list[tuple[Tensor, int]] = []
+
+    @classmethod
+    def of(cls, matrix: Tensor) -> "Rows":
+        """The rows of a matrix (groups, rows, width), each an example of its own."""
+        return cls([((), slice(None))], lambda uses, examples: matrix.unsqueeze(2))
 
     @cached_property
     def _only(self) -> Tensor:
@@ -52,14 +58,22 @@ class Rows:
     def gram(self) -> Tensor:
         """The sum of x x', as (groups, width, width)."""
         if self.shared_gram is None:
-            return self.sum(gram)
+            return self._noted(self.sum(gram))
         if not self.shared_gram:
             self.shared_gram.append(self.sum(gram))
-        return self.shared_gram[0].clone()
+        return self._noted(self.shared_gram[0].clone())
 
     def squares(self) -> Tensor:
         """The diagonal of `gram`, as (groups, width, 1)."""
-        return self.sum(lambda rows: rows.square().sum(1).unsqueeze(-1))
+        return self._noted(self.sum(lambda rows: rows.square().sum(1).unsqueeze(-1)))
+
+    def gave_second_moment(self, tensor: Tensor | None) -> bool:
+        """Whether this very tensor, unchanged, is what `gram` or `squares` last returned."""
+        return any(given is tensor and given._version == version for given, version in self._moments)
+
+    def _noted(self, moment: Tensor) -> Tensor:
+        self._moments = [(moment, moment._version)]
+        return moment
 
     def total(self) -> Tensor:
         """The sum of x, as (groups, width, 1)."""
@@ -76,7 +90,7 @@ class OneHotRows(Rows):
     counts: Tensor
 
     def squares(self) -> Tensor:
-        return self.counts.clone()
+        return self._noted(self.counts.clone())
 
     def total(self) -> Tensor:
         return self.counts.clone()

@@ -16,7 +16,7 @@ from analysis.networks import network, with_closure
 from kfac_analysis.comparison import layers
 from kfac_analysis.comparison.kronecker import nearest_kronecker
 from kfac_analysis.comparison.site import visiting
-from kfac_family.vectors import unflatten
+from kfac_family.core.vectors import unflatten
 from oracles import TOLERANCE, damped, error
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from kfac_family.checkpoint import VERSION
+from kfac_family.engine.checkpoint import VERSION
 from loops.harness import METHODS, Run
 
 FOLDER = Path(__file__).with_name("checkpoints")

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import kfac_family as kf
-from kfac_family.checkpoint import KEY, VERSION
+from kfac_family.engine.checkpoint import KEY, VERSION
 from loops import stored
 from loops.harness import (
     METHODS,

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kfac_family.ranks import MESSAGE_BYTES, share_out
+from kfac_family.core.ranks import MESSAGE_BYTES, share_out
 from loops.harness import EXAMPLES, accuracy_in, assert_identical
 from loops.ranks import EXACT, WIDTHS, pairs
 

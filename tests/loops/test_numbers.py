@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import kfac_family as kf
-from kfac_family.guard import MAX_FAILURES
+from kfac_family.engine.transaction import MAX_FAILURES
 from loops.harness import (
     METHODS,
     Run,

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kfac_family as kf
-from kfac_family import vectors
-from kfac_family.curvature import stacks
+from kfac_family.core import vectors
+from kfac_family.curvature.estimation import stacks
 from kfac_layers import rows
 from oracles import error
 

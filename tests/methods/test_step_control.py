@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from kfac_family.steps.progress import Progress
 from torch import nn
 
 import kfac_family as kf
 import oracles
-from kfac_family.steps.progress import Progress
 from oracles import error
 
 

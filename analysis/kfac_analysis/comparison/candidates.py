@@ -15,11 +15,11 @@ from kfac_analysis.comparison.inverse import Inverse
 from kfac_analysis.comparison.site import Site
 from kfac_analysis.errors import InputError
 from kfac_analysis.training.methods import METHODS
-from kfac_family import settings, vectors
-from kfac_family.batch import Batch, Closure
-from kfac_family.groups import l2_of
-from kfac_family.subject import Subject
-from kfac_family.vectors import Vector
+from kfac_family.core import settings, vectors
+from kfac_family.core.vectors import Vector
+from kfac_family.objective.batch import Batch, Closure
+from kfac_family.objective.groups import l2_of
+from kfac_family.objective.model import WrappedModel
 
 Method = str | Callable[..., Optimizer] | Optimizer
 Methods = Method | Iterable[Method] | Mapping[str, Method]
@@ -83,7 +83,7 @@ def own_damping(optimizer: Optimizer) -> OwnDamping | None:
     if not isinstance(optimizer, kf.SecondOrder):
         return None
     policy, preconditioner = optimizer.recipe.damping, optimizer.preconditioner
-    unit = None if preconditioner is None else preconditioner.unit
+    unit = optimizer.recipe.damping_unit
     if (preconditioner is not None and not preconditioner.records) or (policy.relative and unit is None):
         return None
     l2 = l2_of(optimizer.param_groups[0])
@@ -143,7 +143,7 @@ def with_exact_statistics(candidate: Candidate, site: Site) -> Inverse | None:
         source.fisher = "exact" if source.fisher == "sampled" else source.fisher
         estimator.statistics = estimator.inverses = kf.Interval()
         estimator.subsample, estimator.decay = 1, 0.0
-        if any(blocks.owners[name] == index for name in site.parameters):
+        if any(blocks.assigned[name] == index for name in site.parameters):
             estimators[blocks.patterns[index]] = estimator
     parameters = list(site.parameters.values())
     policy = kf.Constant(damping.value)
@@ -184,7 +184,7 @@ class _Spy(kf.StepRule):
 
 def _copied(optimizer: Optimizer, site: Site) -> Optimizer:
     shared: list[object] = [*site.model.parameters(), *(p for group in optimizer.param_groups for p in group["params"])]
-    shared += [optimizer.subject] if isinstance(optimizer, kf.SecondOrder) else [site.model]
+    shared += [optimizer.wrapped] if isinstance(optimizer, kf.SecondOrder) else [site.model]
     memo = {id(item): item for item in shared}
     copy = deepcopy(optimizer, memo)
     # Copying an optimizer drops its hooks, as it should here, but also the attributes that a subclass has added.
@@ -203,6 +203,6 @@ def _step(optimizer: Optimizer, site: Site, chunks: list[Closure]) -> None:
     if isinstance(optimizer, kf.SecondOrder):
         optimizer.step(chunks)
         return
-    subject = Subject(site.model)
-    subject.include(site.parameters.values())
-    optimizer.step(lambda: Batch(subject, chunks).differentiate((), lambda evaluation, tally: None))
+    wrapped = WrappedModel(site.model)
+    wrapped.include(site.parameters.values())
+    optimizer.step(lambda: Batch(wrapped, chunks).differentiate((), lambda evaluation, accumulator: None))

@@ -18,9 +18,9 @@ from kfac_analysis.comparison.site import GGN, HESSIAN, REFERENCES, Site, visiti
 from kfac_analysis.errors import InputError
 from kfac_analysis.reporting.report import Report
 from kfac_analysis.reporting.table import Row
-from kfac_family import settings
-from kfac_family.batch import Closure, Closures, as_chunks
-from kfac_family.subject import Subject
+from kfac_family.core import settings
+from kfac_family.objective.batch import Closure, Closures, as_chunks
+from kfac_family.objective.model import WrappedModel
 
 
 def compare(
@@ -134,13 +134,13 @@ def _arranged(
         named = labelled(() if methods is None else methods)
         if not any(method is model for method in named.values()):
             named = {f"{type(model).__name__} (live)": model} | named
-        model = model.subject.model
+        model = model.wrapped.model
     elif isinstance(model, Optimizer):
         raise TypeError(f"{type(model).__name__} does not know its model: write compare(model, closure, [optimizer]).")
     else:
         named = labelled(DEFAULT_METHODS if methods is None else methods)
     given = {name: method for name, method in named.items() if isinstance(method, Optimizer)}
-    shared = {id(parameter) for parameter in Subject(model).model.parameters()}
+    shared = {id(parameter) for parameter in WrappedModel(model).model.parameters()}
     for name, optimizer in given.items():
         shared &= {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         if not shared:

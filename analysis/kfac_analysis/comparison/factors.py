@@ -12,10 +12,10 @@ from kfac_analysis.comparison.layers import Layer
 from kfac_analysis.comparison.measures import distance, rescaled_distance
 from kfac_analysis.comparison.site import GGN, HESSIAN
 from kfac_analysis.reporting.table import Row
-from kfac_family.curvature.kronecker import TwoSided
-from kfac_family.curvature.rule import INPUTS, OUTPUTS
+from kfac_family.core.accumulator import Sums
+from kfac_family.curvature.approximations.kronecker import TwoSided
+from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS
 from kfac_family.damping.splits import Damping
-from kfac_family.tally import Sums
 
 SIDES = {INPUTS: "A", OUTPUTS: "G"}
 

@@ -11,21 +11,23 @@ from torch import Tensor
 import kfac_family as kf
 from kfac_analysis.comparison.krylov import MAX_STEPS, lanczos, noise
 from kfac_analysis.comparison.site import Site
-from kfac_family import vectors
-from kfac_family.curvature.eigenbasis import rotate
-from kfac_family.curvature.kronecker import TwoSided
-from kfac_family.curvature.preconditioner import Preconditioner
-from kfac_family.curvature.rule import INPUTS, OUTPUTS
-from kfac_family.curvature.secant_rule import UNIT
+from kfac_family.core import vectors
+from kfac_family.core.accumulator import Sums
+from kfac_family.curvature.approximations.eigenbasis import rotate
+from kfac_family.curvature.approximations.kronecker import TwoSided
+from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS
+from kfac_family.curvature.approximations.secant_rule import UNIT
+from kfac_family.curvature.estimation.preconditioner import Preconditioner
 from kfac_family.steps.cg import conjugate_gradients
-from kfac_family.tally import Sums
 
 CG_TOLERANCE, CG_STEPS = 1e-8, 5000
 
 
 def in_float64(preconditioner: Preconditioner) -> Preconditioner:
     """A copy with the same stored numbers. In float32, `apply` rounds away the directions of large curvature."""
-    copy = deepcopy(preconditioner, {id(tensor): tensor for tensor in preconditioner.blocks.parameters.values()})
+    copy = deepcopy(
+        preconditioner, {id(each): each for each in (preconditioner.model, *preconditioner.model.parameters.values())}
+    )
     for block in copy.blocks:
         block.rule.load(block.rule.state(), lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
     return copy
@@ -100,18 +102,18 @@ class Inverse:
         self.blocks = [
             (BlockInverse(block.rule, site.gradient.device), site.places(block.layout))
             for block in self.preconditioner.blocks
-            if block.rule.inverses and not site.parameters.keys().isdisjoint(block.layout.names)
+            if block.factorised and not site.parameters.keys().isdisjoint(block.layout.names)
         ]
 
     def uncovered(self) -> list[str]:
         """The parameters that P maps to zero."""
-        applied = self.preconditioner.apply(
+        applied = self.preconditioner.solve(
             vectors.unflatten(noise(self.site.gradient, self.site.size), self.site.parameters)
         )
         return [name for name, part in applied.items() if part.numel() and not part.any()]
 
     def apply(self, flat: Tensor) -> Tensor:
-        return vectors.flatten(self.preconditioner.apply(vectors.unflatten(flat, self.site.parameters)))
+        return vectors.flatten(self.preconditioner.solve(vectors.unflatten(flat, self.site.parameters)))
 
     def undo(self, flat: Tensor) -> Tensor:
         vector = vectors.unflatten(flat, self.site.parameters)

@@ -9,15 +9,15 @@ from torch import Tensor
 
 import kfac_family as kf
 from kfac_analysis.comparison.site import GGN, HESSIAN, Site, flaw_of
-from kfac_family.curvature.jacobians import AutodiffJacobian, differentiable_gradient, differentiate
-from kfac_family.curvature.plan import WHOLE
-from kfac_family.curvature.probes import Uniform, signs
-from kfac_family.curvature.rule import INPUTS, OUTPUTS
-from kfac_family.curvature.source import Targets, drop_padding, tally_inputs
+from kfac_family.core.accumulator import Accumulator, Sums
+from kfac_family.core.vectors import Vector
+from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS
+from kfac_family.curvature.estimation.plan import WHOLE
+from kfac_family.curvature.estimation.source import Targets, drop_padding
+from kfac_family.curvature.exact.jacobians import AutodiffJacobian, differentiable_gradient, differentiate
+from kfac_family.curvature.exact.probes import Uniform, signs
 from kfac_family.damping.splits import Damping
-from kfac_family.evaluation import Evaluation
-from kfac_family.tally import Sums, Tally
-from kfac_family.vectors import Vector
+from kfac_family.objective.evaluation import Evaluation
 from kfac_layers import Layout, Use
 
 MAX_PRODUCTS = 4096  # for one use of a layer; past it, rows share products and G is an unbiased estimate
@@ -85,19 +85,19 @@ class _ExactFactors(kf.Source):
     provides = "probes"
     needs = kf.Need.CURVATURE
 
-    def measure(self, evaluation: Evaluation, targets: Targets, tally: Tally, uniform: Uniform) -> None:
+    def measure(self, evaluation: Evaluation, targets: Targets, accumulator: Accumulator, uniform: Uniform) -> None:
         makers = {HESSIAN: _hessian_at} if flaw_of(evaluation) else {HESSIAN: _hessian_at, GGN: _ggn_at}
         for block, sample in targets.layers:
             gradients = evaluation.gradients_at(sample.uses)
             if not gradients:
                 continue
             drop_padding(block, sample, evaluation.terms.padded, gradients.copy)
-            tally_inputs(tally, block, sample, {INPUTS: sample.inputs().gram()})
+            block.add_means(accumulator, sample, {INPUTS: sample.inputs().gram()})
             for use, gradient in gradients.items():
                 outputs = {OUTPUTS: cast(Tensor, use.edge)}  # autograd differentiates by an edge as by a tensor
                 for kind, make in makers.items():
                     total, shared = _sum_of_row_blocks(make(evaluation, outputs), use, gradient, uniform)
-                    tally.add(block.layout, {kind: total} | ({SHARED: total.new_ones(())} if shared else {}), 1)
+                    accumulator.add(block.layout, {kind: total} | ({SHARED: total.new_ones(())} if shared else {}), 1)
 
 
 def _hessian_at(evaluation: Evaluation, outputs: Vector) -> Product:

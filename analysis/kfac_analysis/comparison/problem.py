@@ -21,7 +21,7 @@ from kfac_analysis.reporting.table import Table
 from kfac_analysis.training.run import load_problem
 from kfac_analysis.training.settings import DEFAULT_METHOD, Settings
 from kfac_analysis.training.trainer import Trainer
-from kfac_family import settings
+from kfac_family.core import settings
 
 
 def compare_problem(

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 import kfac_family as kf
 from kfac_analysis.errors import InputError
-from kfac_family import vectors
-from kfac_family.batch import Batch, Closure, Closures, as_chunks
-from kfac_family.evaluation import Evaluation
-from kfac_family.subject import Subject
-from kfac_family.tally import Tally
-from kfac_family.vectors import Vector
+from kfac_family.core import vectors
+from kfac_family.core.accumulator import Accumulator
+from kfac_family.core.vectors import Vector
+from kfac_family.objective.batch import Batch, Closure, Closures, as_chunks
+from kfac_family.objective.evaluation import Evaluation
+from kfac_family.objective.model import WrappedModel
 from kfac_layers import Layout
 from kfac_layers.block_hessian import NoHessian
 
@@ -58,13 +58,13 @@ def visiting(model: nn.Module, closure: Closures, only: Collection[int] | None =
 
     `only` holds the ids of the parameters that count; the others are frozen meanwhile.
     """
-    subject = Subject(model)
-    subject.include(model.parameters())
-    if not subject.trainable():
+    wrapped = WrappedModel(model)
+    wrapped.include(model.parameters())
+    if not wrapped.trainable():
         raise InputError("The model has no parameter that requires a gradient.")
-    parameters = tuple(subject.parameters.values())
+    parameters = tuple(wrapped.parameters.values())
     weights = [parameter.detach().clone() for parameter in parameters]
-    restore_buffers, rewind = subject.buffers.save(), subject.save_randomness()
+    restore_buffers, rewind = wrapped.buffers.save(), wrapped.save_randomness()
 
     @contextmanager
     def undoing() -> Iterator[None]:
@@ -77,26 +77,26 @@ def visiting(model: nn.Module, closure: Closures, only: Collection[int] | None =
                     parameter.data.copy_(weight)
                 restore_buffers()
                 rewind()
-                subject.take_gradients()
+                wrapped.take_gradients()
                 torch.clear_autocast_cache()
 
     with ExitStack() as stack:
-        stack.callback(subject.put_gradients, subject.take_gradients())
+        stack.callback(wrapped.put_gradients, wrapped.take_gradients())
         stack.enter_context(undoing())
         chunks = list(as_chunks(closure))
         with undoing():
-            loss, flaw = _differentiate(subject, chunks)
-            gradients = subject.take_gradients()
-        for name, parameter in subject.trainable().items():
+            loss, flaw = _differentiate(wrapped, chunks)
+            gradients = wrapped.take_gradients()
+        for name, parameter in wrapped.trainable().items():
             if name not in gradients or (only is not None and id(parameter) not in only):
                 stack.callback(parameter.requires_grad_, True)
                 parameter.requires_grad_(False)
-        if not (reached := subject.trainable()):
+        if not (reached := wrapped.trainable()):
             raise InputError("The closure's loss depends on none of the parameters. Does it call this model?")
         gradient = vectors.flatten({name: gradients[name].to_dense().double() for name in reached})
         if not gradient.isfinite().all():
             raise InputError("The gradient holds inf or nan, so there is no curvature to compare. Check the data.")
-        yield Site(model, chunks, reached, loss, gradient, flaw, subject.like().dtype, undoing)
+        yield Site(model, chunks, reached, loss, gradient, flaw, wrapped.like().dtype, undoing)
 
 
 def flaw_of(evaluation: Evaluation) -> str:
@@ -108,13 +108,13 @@ def flaw_of(evaluation: Evaluation) -> str:
     return ""
 
 
-def _differentiate(subject: Subject, chunks: list[Closure]) -> tuple[float, str]:
+def _differentiate(wrapped: WrappedModel, chunks: list[Closure]) -> tuple[float, str]:
     flaws = []
 
-    def note_terms(evaluation: Evaluation, tally: Tally) -> None:
+    def note_terms(evaluation: Evaluation, accumulator: Accumulator) -> None:
         flaws.append(flaw_of(evaluation))
 
-    loss = Batch(subject, chunks, kf.Need.REPLAY).differentiate((), note_terms)
+    loss = Batch(wrapped, chunks, kf.Need.REPLAY).differentiate((), note_terms)
     if loss is None:
         raise InputError("The closure must return the loss.")
     return float(loss), next(filter(None, flaws), "")

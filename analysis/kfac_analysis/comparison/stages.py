@@ -12,7 +12,7 @@ from kfac_analysis.comparison.kronecker import kronecker, nearest_kronecker
 from kfac_analysis.comparison.layers import Layer
 from kfac_analysis.comparison.measures import damped
 from kfac_analysis.comparison.site import GGN, HESSIAN, Site
-from kfac_family.curvature.rule import INPUTS, OUTPUTS
+from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS
 
 BLOCK_DIAGONAL, BEST_KRONECKER, EXACT_FACTORS = "block diagonal", "best Kronecker", "exact factors"
 HESSIAN_FACTORS, EXACT_STATISTICS, AS_IT_IS = "Hessian factors", "exact statistics", "as it is"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from kfac_analysis.problems import Examples, Problem
 from kfac_analysis.problems.autoencoders import half_squared_error
 from kfac_analysis.reporting.estimate import Array
-from kfac_family import settings
+from kfac_family.core import settings
 
 
 class WeightedLinear(nn.Module):

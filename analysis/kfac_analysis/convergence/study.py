@@ -23,7 +23,7 @@ from kfac_analysis.reporting.table import Row, Table
 from kfac_analysis.training.methods import Method as TrainingMethod
 from kfac_analysis.training.settings import Settings
 from kfac_analysis.training.trainer import DivergenceError, Trainer, own_random_numbers
-from kfac_family import settings
+from kfac_family.core import settings
 
 LEVEL = 0.95
 EXAMPLES_AT_ONCE = 1024

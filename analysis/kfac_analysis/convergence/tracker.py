@@ -17,10 +17,10 @@ from kfac_analysis.comparison.layers import layer_names
 from kfac_analysis.convergence import figures
 from kfac_analysis.reporting.report import Report
 from kfac_analysis.reporting.table import Row, Table
-from kfac_family import settings
-from kfac_family.batch import Closures, as_chunks
-from kfac_family.curvature.block import Block
-from kfac_family.curvature.rule import OUTPUTS
+from kfac_family.core import settings
+from kfac_family.curvature.approximations.rule import OUTPUTS
+from kfac_family.curvature.estimation.block import Block
+from kfac_family.objective.batch import Closures, as_chunks
 from kfac_layers import Layout
 
 # The diagnostics that count secant pairs.
@@ -60,7 +60,7 @@ class Tracker:
         self._options = Options(reference, damping, matrix_free, probes, max_bytes)
         self._chunks = None if closure is None else list(as_chunks(closure))
         if self._chunks:
-            self._options.check_size(optimizer.subject.parameters.values(), 0)
+            self._options.check_size(optimizer.wrapped.parameters.values(), 0)
         self._rows: dict[str, list[Row]] = {"steps": [], "measures": [], "bounds": [], "pairs": []}
         self._before: dict[Layout, tuple[Tensor, object]] = {}
         self._earlier_events = self._events()
@@ -119,9 +119,9 @@ class Tracker:
 
     def _bounds(self, names: list[str]) -> Iterator[Row]:
         if self.optimizer.preconditioner is not None:
-            device = self.optimizer.subject.like().device
+            device = self.optimizer.wrapped.like().device
             for name, block in zip(names, in_float64(self.optimizer.preconditioner).blocks, strict=True):
-                if block.rule.inverses:
+                if block.factorised:
                     smallest, largest = BlockInverse(block.rule, device).extremes()
                     yield {"layer": name, "smallest": smallest, "largest": largest}
 

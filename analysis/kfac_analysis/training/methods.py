@@ -10,11 +10,10 @@ from torch.optim import Optimizer
 import kfac_family as kf
 from kfac_analysis.errors import InputError
 from kfac_analysis.training.baselines import PASSED_TO
-from kfac_analysis.training.naming import imported, is_import_path, keywords_of, spelt_for
+from kfac_analysis.training.naming import imported, is_built_in, is_import_path, keywords_of, spelt_for
 from kfac_analysis.training.penalty import Penalty
 from kfac_analysis.training.settings import Settings
 from kfac_family import METHODS as METHODS
-from kfac_family.part import is_built_in
 from kfac_layers.registry import UnknownNameError, canonical
 
 NEWTON_SHARE = 0.05

@@ -13,7 +13,6 @@ from typing import Any, Unpack, get_args, get_origin
 import kfac_family as kf
 from kfac_analysis.errors import InputError
 from kfac_analysis.training.baselines import PASSED_TO
-from kfac_family.part import is_built_in
 from kfac_layers.registry import UnknownNameError, canonical
 
 PART = "part"
@@ -90,6 +89,11 @@ def spelling_for(builder: Callable[..., Any], name: str) -> str:
     if not takes_others and canonical(name) not in spellings:
         raise UnknownNameError("setting", name, names)
     return name if name in names else spellings.get(canonical(name), name)
+
+
+def is_built_in(definition: Callable[..., Any]) -> bool:
+    """Whether a class or a function is this library's own."""
+    return definition.__module__.startswith("kfac_family.")
 
 
 def spelt_for(builder: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:

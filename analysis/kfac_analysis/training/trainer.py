@@ -16,7 +16,7 @@ from kfac_analysis.problems import Examples, Problem
 from kfac_analysis.training.methods import Method
 from kfac_analysis.training.result import Row
 from kfac_analysis.training.settings import Settings
-from kfac_family.precision import off_mps
+from kfac_family.core.precision import off_mps
 
 
 class DivergenceError(ArithmeticError):

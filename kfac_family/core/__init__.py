@@ -1,0 +1,1 @@
+"""Parts and their declared state, vectors, and what ranks exchange."""

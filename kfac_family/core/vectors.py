@@ -1,0 +1,108 @@
+"""Vectors in parameter space, as one tensor for each parameter's name."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch._utils import _flatten_dense_tensors
+
+Vector = dict[str, Tensor]
+
+SMALL_ON_CPU, SMALL_ELSEWHERE = 2**12, 2**19
+
+
+class NumericalFailure(FloatingPointError):
+    """Statistics, or too many steps in a row, met an `inf` or a `nan`."""
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)  # `to` is slow to find that it has nothing to do
+
+
+def dot(left: Vector, right: Vector) -> Tensor:
+    sides = list(left.values()), [right[name] for name in left]
+    if _many_and_small(sides[0]):
+        return torch.dot(*map(_flatten_dense_tensors, sides))
+    return torch.stack([one.flatten().dot(other.flatten()) for one, other in zip(*sides, strict=True)]).sum()
+
+
+def _many_and_small(tensors: Sequence[Tensor]) -> bool:
+    """Whether a call for each tensor would cost more than copying them all."""
+    return sum(map(Tensor.numel, tensors)) < len(tensors) * (SMALL_ON_CPU if tensors[0].is_cpu else SMALL_ELSEWHERE)
+
+
+def scaled(vector: Vector, factor: Tensor | float) -> Vector:
+    tensors = list(vector.values())
+    if tensors[0].is_cpu and not isinstance(factor, Tensor):  # or the number is converted again for each tensor
+        factor = _on_cpu(factor, tensors[0].dtype)
+    return dict(zip(vector, torch._foreach_mul(tensors, factor), strict=True))
+
+
+@lru_cache(maxsize=16)
+def _on_cpu(number: float, dtype: torch.dtype) -> Tensor:
+    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+
+
+def scaled_each(vector: Vector, factors: Tensor) -> Vector:
+    """Each tensor times its own entry of `factors`."""
+    tensors, scales = list(vector.values()), factors.unbind()
+    if factors.is_cpu or not _many_and_small(tensors):
+        return dict(zip(vector, torch._foreach_mul(tensors, scales), strict=True))
+    # An accelerator has no fused kernel for that, so tensors of one shape go together.
+    alike: dict[torch.Size, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        alike.setdefault(tensor.shape, []).append(index)
+    products: dict[int, Tensor] = {}
+    for shape, group in alike.items():
+        stacked, column = (torch.stack([each[index] for index in group]) for each in (tensors, scales))
+        products |= zip(group, stacked.mul_(column.view(-1, *[1] * len(shape))).unbind(), strict=True)
+    return {name: products[index] for index, name in enumerate(vector)}
+
+
+def added(vector: Vector, other: Vector, factor: float = 1.0) -> Vector:
+    """`vector + factor * other`, over the names of `vector`."""
+    sums = torch._foreach_add(list(vector.values()), [other[name] for name in vector], alpha=factor)
+    return dict(zip(vector, sums, strict=True))
+
+
+def recalled(memory: Vector, like: Vector) -> Vector:
+    """The entries of `memory` under the names of `like`, zero where there are none yet."""
+    return {name: memory[name] if name in memory else torch.zeros_like(tensor) for name, tensor in like.items()}
+
+
+def flatten(vector: Vector, lead: int = 0) -> Tensor:
+    """Join the tensors along one last axis, keeping their first `lead` axes."""
+    return torch.cat([tensor.reshape(*tensor.shape[:lead], -1) for tensor in vector.values()], dim=-1)
+
+
+def unflatten(flat: Tensor, like: Mapping[str, Tensor]) -> Vector:
+    """Split the last axis into views with the shapes of `like`."""
+    pieces = flat.split([tensor.numel() for tensor in like.values()], dim=-1)
+    return {
+        name: piece.reshape(flat.shape[:-1] + tensor.shape)
+        for (name, tensor), piece in zip(like.items(), pieces, strict=True)
+    }
+
+
+def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
+    if tensors[0].is_cpu and not _many_and_small(tensors):  # BLAS is several times faster there than the norm kernel
+        return torch.stack([(flat := tensor.flatten()).dot(flat) for tensor in tensors])
+    return torch.stack(torch._foreach_norm(list(tensors))).square()
+
+
+def magnitude(tensors: Sequence[Tensor]) -> Tensor:
+    """A scalar that is finite if all entries are, and zero if all entries are."""
+    if _many_and_small(tensors):
+        return (flat := _flatten_dense_tensors(tensors)).dot(flat)  # type: ignore[no-any-return]
+    return squared_norms(tensors).sum()
+
+
+def working_like(parameters: Iterable[Tensor]) -> Tensor:
+    """An empty tensor on the parameters' device, in the precision that the optimizer computes in."""
+    parameters = list(parameters)
+    devices = {parameter.device for parameter in parameters}
+    if len(devices) != 1:
+        raise ValueError(f"The parameters must be on one device, not on {sorted(map(str, devices))}.")
+    double = any(parameter.dtype == torch.float64 for parameter in parameters)
+    return torch.empty(0, dtype=torch.float64 if double else torch.float32, device=devices.pop())

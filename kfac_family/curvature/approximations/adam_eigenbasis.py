@@ -1,0 +1,85 @@
+"""The block of SOAP."""
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from kfac_family.core import settings
+from kfac_family.core.accumulator import Sums
+from kfac_family.core.part import saved
+from kfac_family.curvature.approximations.eigenbasis import DAMPING, SCALES, Eigenbasis, rotate
+from kfac_family.curvature.approximations.factors import diagonal, eigenpairs
+from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS
+from kfac_family.damping.splits import Damping
+
+GRADIENT_MATRIX = "gradient matrix"
+
+
+class AdamEigenbasis(Eigenbasis, groupwise=True):
+    """SOAP: Adam's second moment, kept in the eigenbasis of the earlier gradients.
+
+    The first gradient only sets the basis. Later bases come from one step of QR iteration.
+    """
+
+    reads = frozenset({"gradients"})
+
+    bases: Sums = saved("bases", {})
+    variance: Sums = saved("variance", {})
+    updates: int = saved("updates", 0)
+
+    def __init__(self, decay: float = 0.95, rotated: bool = True) -> None:
+        super().__init__()
+        self.dense = self.dense if rotated else []
+        self.decay = settings.fraction("decay", decay)
+
+    @property
+    def rotated(self) -> bool:
+        return bool(self.dense)
+
+    def stage(self) -> Hashable:
+        return self.updates, len(self.inverses)
+
+    def measure_gradient(self, matrix: Tensor) -> Sums:
+        return super().measure_gradient(matrix) | {GRADIENT_MATRIX: matrix}
+
+    def absorb(self, statistics: Sums, weight: float) -> None:
+        if self.inverses:
+            self._adopt_bases()
+            squared = rotate(statistics[GRADIENT_MATRIX], self.bases).square()
+            old = self.variance[SCALES] if self.variance else torch.zeros_like(squared)
+            self.variance, self.updates = {SCALES: torch.lerp(old, squared, 1 - self.decay)}, self.updates + 1
+        else:  # the averages start from zero
+            statistics = {side: statistics[side] * (1 - self.decay) for side in self.dense}
+        super().absorb({side: statistics[side] for side in self.dense}, weight)
+
+    def _adopt_bases(self) -> None:
+        for side, axis in ((OUTPUTS, 1), (INPUTS, 2)):
+            if side in self.inverses:
+                self.bases = self.bases | {side: self.inverses[side]}
+            if self.variance and f"{side} order" in self.inverses:
+                order = self.inverses[f"{side} order"].long().movedim(2, axis)
+                self.variance = {SCALES: self.variance[SCALES].gather(axis, order.expand_as(self.variance[SCALES]))}
+        self.inverses = {DAMPING: self.inverses[DAMPING]}
+
+    def trace(self) -> Tensor:
+        return diagonal(next(iter(self.moments.values()))).sum()  # L and R have the same; a wide side has no moment
+
+    def factorise(self, moments: Sums, damping: Damping) -> Sums:
+        result = {DAMPING: damping.value.view(1, 1, 1)}
+        for side in self.dense:
+            if side not in self.bases:
+                result[side] = eigenpairs(moments[side])[1].flip(2)
+                continue
+            basis = self.bases[side].to(moments[side].dtype)
+            product = moments[side] @ basis
+            order = (basis * product).sum(1, keepdim=True).argsort(descending=True)
+            ordered = product.gather(2, order.expand_as(product))
+            result |= {side: torch.linalg.qr(ordered).Q, f"{side} order": order.to(basis.dtype)}
+        return result
+
+    def apply(self, matrix: Tensor) -> Tensor:
+        if not self.variance:
+            return torch.zeros_like(matrix)
+        root = (self.variance[SCALES].sqrt() + self.inverses[DAMPING]) / (1 - self.decay**self.updates) ** 0.5
+        return rotate(rotate(matrix, self.bases) / root, self.bases, back=True)

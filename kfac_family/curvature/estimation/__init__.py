@@ -1,0 +1,1 @@
+"""From batches to statistics: sources, schedules, and which parameters form which block."""

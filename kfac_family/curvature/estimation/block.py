@@ -1,0 +1,61 @@
+"""One block of the curvature: some parameters as a matrix, and the rule that approximates it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from kfac_family.core.accumulator import ROWS, Accumulator, Sums
+from kfac_family.core.part import Part, saved
+from kfac_family.curvature.approximations.rule import EXAMPLES, INPUTS, OUTPUTS, Rule, with_diagonal
+from kfac_layers import Layout, Rows, Sample
+
+# If none of these may mix groups, the blocks of one estimator and shape differ only in their state.
+APPLYING = frozenset({"apply", "solve", "fitted", "copied", "narrowed"})
+
+
+class Block(Part, saved_as="block"):
+    """`layout` shows the parameters as a matrix (groups, outputs, inputs), and `rule` holds its factors."""
+
+    transient = ("layout", "stacks_products", "stacks_updates")
+
+    estimator_index: int = saved("estimator")
+    reason: str = saved("fallback reason")  # why it has no factors from a layer
+    updates: int = saved("updates", 0)
+    factorised: bool = saved("factorised", False)
+    statistics_due: bool = saved("statistics due", True)  # they are taken when the block is next used
+    inverse_due: bool = saved("inverse due", False)  # likewise
+    inverse_stale: bool = saved("inverse stale", False)  # its averages are newer than its factorisation
+    warm_started: bool = saved("warm started", False)  # so the next statistics are left out of its averages
+    damped_at: float = saved("damped at", 0.0)  # the policy's value at the last factorisation
+    events: dict[str, int] = saved("events", {})
+
+    def __init__(self, layout: Layout, rule: Rule, estimator_index: int, reason: str = "") -> None:
+        self.layout, self.rule, self.estimator_index, self.reason = layout, rule, estimator_index, reason
+        mixing = frozenset().union(*(part.mixing_methods for part in rule.parts()))
+        self.stacks_products, self.stacks_updates = mixing.isdisjoint(APPLYING), not mixing
+
+    def covers_any(self, names: Mapping[str, Any]) -> bool:
+        return not names.keys().isdisjoint(self.layout.names)
+
+    def add_inputs(self, accumulator: Accumulator, sample: Sample, inputs: Rows) -> None:
+        """For a source: have the rule measure the rows `a`, which are `sample.inputs()`."""
+        sums = with_diagonal(self.rule, self.rule.measure_inputs(inputs, sample), INPUTS, inputs)
+        self.add_means(accumulator, sample, sums)
+
+    def add_outputs(self, accumulator: Accumulator, sample: Sample, inputs: Rows, outputs: Rows) -> None:
+        """For a source: have the rule measure the rows `g` of one probe, which are `sample.outputs(gradients)`."""
+        sums = with_diagonal(self.rule, self.rule.measure_outputs(inputs, outputs), OUTPUTS, outputs)
+        accumulator.add(self.layout, sums, 1, 1 / sample.coverage)
+
+    def add_means(self, accumulator: Accumulator, sample: Sample, sums: Mapping[str, Tensor]) -> None:
+        """Add sums over the sample's rows, with the counts that turn them into means. Call it once for a sample."""
+        counts: Sums = {ROWS: sample.count()}
+        if self.layout.kind == "conv" and not sample.pooled:
+            counts[EXAMPLES] = sample.lengths().sign().sum().to(sample.like.dtype)
+        accumulator.add(self.layout, counts, 0, 1 / sample.coverage)
+        accumulator.add(self.layout, sums, None, 1 / sample.coverage)
+
+    def parts(self, idle: bool = False) -> list[Part]:
+        # What lies inside a groupwise rule is shared by its whole stack, so no step changes it.
+        return [self, self.rule] if self.stacks_updates and not idle else super().parts(idle)

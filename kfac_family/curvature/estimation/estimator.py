@@ -1,0 +1,134 @@
+"""A source and a block rule, with the intervals at which they work."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from math import gcd
+from typing import Any, Self
+
+from torch import Tensor
+
+from kfac_family.core import settings
+from kfac_family.core.part import Part
+from kfac_family.curvature.approximations.kronecker import Entrywise, Kronecker
+from kfac_family.curvature.approximations.rule import Rule
+from kfac_family.curvature.estimation.block import Block
+from kfac_family.curvature.estimation.interval import Interval
+from kfac_family.curvature.estimation.plan import WHOLE
+from kfac_family.curvature.estimation.source import Source
+from kfac_layers import Layout, Sample, UnknownNameError, Use
+
+MAX_WIDTH = 5120
+FEWEST_ROWS, FEWEST_EXAMPLES, ROWS_PER_COLUMN = 256, 8, 8
+
+
+class Estimator(Part):
+    """Says how curvature is estimated for the parameters that it is given.
+
+    Args:
+        source: What is observed.
+        rule: How a block turns that into an inverse.
+        by_kind: Other rules for some kinds of layer: "linear", "conv", "recurrent", "embedding", "norm".
+        fallback: The rule for parameters that no adapter shaped. By default a matrix gets Kronecker factors from
+            gradients of the whole of it, and a vector a diagonal.
+        statistics: When to observe.
+        inverses: When to factorise.
+        decay: Of the running averages, for each observation.
+        start_with_mean: Weigh the first observation like any other, and not as if it stood for an endless past.
+        subsample: Read as little as one example in this many, in batches that have rows to spare.
+        sharing: "expand" takes each position as a row; "reduce" pools an example's positions first.
+        max_width: A side gets no dense matrices if those of all its groups would outgrow one matrix this wide.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        rule: Rule,
+        *,
+        by_kind: Mapping[str, Rule] | None = None,
+        fallback: Rule | None = None,
+        statistics: int | Interval = 1,
+        inverses: int | Interval = 1,
+        decay: float = 0.9,
+        start_with_mean: bool = True,
+        subsample: int = 1,
+        sharing: str = "expand",
+        max_width: int = MAX_WIDTH,
+    ) -> None:
+        self.source = settings.instance("source", source, Source)
+        self.rule, self.by_kind, self.fallback = rule, dict(by_kind or {}), fallback
+        for each in self.rules():
+            if source.provides not in settings.instance("rule", each, Rule).reads:
+                raise ValueError(
+                    f"{type(each).__name__} works from {' or '.join(sorted(each.reads))}, "
+                    f"but {type(source).__name__} provides {source.provides}."
+                )
+        if source.records and (rowless := [each for each in (rule, *self.by_kind.values()) if not each.reads_rows]):
+            raise ValueError(
+                f"{type(rowless[0]).__name__} reads no rows, so it is only a fallback. For a diagonal, use "
+                "Kronecker with Diagonal sides."
+            )
+        self.statistics, self.inverses = Interval.of("statistics", statistics), Interval.of("inverses", inverses)
+        self.decay, self.start_with_mean = settings.fraction("decay", decay), start_with_mean
+        self.subsample = settings.count("subsample", subsample)
+        self.sharing = settings.choice("sharing", sharing, ("expand", "reduce"))
+        if sharing == "reduce" and source.provides != "probes":
+            raise ValueError(f'sharing="reduce" pools Fisher probes, which {type(source).__name__} does not take.')
+        self.max_width = settings.count("max_width", max_width)
+
+    def replace(self, **changes: Any) -> Self:
+        """A new estimator with these settings changed. A setting that it lacks goes to each rule that has it."""
+        own = {name: changes.pop(name) for name in self.keywords() if name in changes}
+        rule, by_kind = own.get("rule", self.rule), own.get("by_kind", self.by_kind) or {}
+        known = {name for each in (rule, *by_kind.values()) for name in each.keywords()} if changes else set()
+        for name in changes.keys() - known:
+            raise TypeError(str(UnknownNameError("part or setting", name, known.union(self.keywords()))))
+
+        def changed(each: Rule) -> Rule:
+            theirs = changes and {name: changes[name] for name in each.keywords() if name in changes}
+            return each.replace(**theirs) if theirs else each
+
+        rules = {"rule": changed(rule), "by_kind": {kind: changed(each) for kind, each in by_kind.items()}}
+        return super().replace(**own | rules)
+
+    def rules(self) -> list[Rule]:
+        return [self.rule, self.fallback or Entrywise(), *self.by_kind.values()]
+
+    def block(self, layout: Layout, index: int, reason: str = "") -> Block:
+        is_vector = 1 in (layout.inputs, layout.outputs)
+        rule = self.by_kind.get(layout.kind, self.rule)
+        if layout.kind == WHOLE if self.source.records else is_vector:
+            # A diagonal would miss how a matrix's entries move together, and can be too small by its width.
+            rule = self.fallback or (Entrywise() if is_vector else Kronecker())
+        wide_inputs, wide_outputs = (
+            layout.groups * width**2 > self.max_width**2 for width in (layout.inputs, layout.outputs)
+        )
+        # One-hot rows have a diagonal second moment, so nothing is lost there.
+        wide_inputs |= layout.one_hot and self.sharing == "expand"
+        return Block(layout, rule.fitted(layout, wide_inputs, wide_outputs), index, reason)
+
+    def weight(self, block: Block) -> float:
+        """The share of the next observation in a block's averages."""
+        if block.warm_started:
+            return 0.0
+        return (1 - self.decay) / (1 - self.decay ** (block.updates + 1) if self.start_with_mean else 1.0)
+
+    def sample(self, block: Block, uses: Sequence[Use], like: Tensor, turn: int) -> Sample:
+        """The rows to read. A subsample starts from another example at each `turn`."""
+        layout, pooled = block.layout, self.sharing == "reduce"
+        examples = min(use.examples for use in uses)
+        rows = examples if pooled else sum(use.examples * use.positions for use in uses)
+        stride = 1
+        # A rare token that went unread would seem to have no curvature, and counting costs next to nothing.
+        if self.subsample > 1 and not layout.one_hot:
+            plenty = rows // max(4 * FEWEST_ROWS, ROWS_PER_COLUMN * max(layout.inputs, layout.outputs))
+            stride = max(1, min(max(self.subsample, plenty), rows // FEWEST_ROWS, examples // FEWEST_EXAMPLES))
+        return Sample(layout, uses, like, pooled=pooled, first=turn, stride=_coprime(stride, examples))
+
+
+def _coprime(stride: int, examples: int) -> int:
+    """The next stride that shares no factor with the examples, or the one before if that would halve the rows read.
+
+    Flattened sequences have one example for each token. A stride that shared a factor with their length would read
+    the same positions of every sequence.
+    """
+    return next(each for each in chain(range(stride, 2 * stride), range(stride, 0, -1)) if gcd(each, examples) == 1)

@@ -1,0 +1,1 @@
+"""Exact products with the Hessian, Gauss-Newton and Fisher matrices, and Jacobians."""

@@ -1,0 +1,1 @@
+"""What surrounds a step: closures and record() blocks, undoing a failed step, and checkpoints."""

@@ -1,0 +1,75 @@
+"""Brings checkpoints of earlier formats to the present one. The names here are those of stored files."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kfac_family.core.part import KIND, Part
+
+# By the class that version 1 saved, or any that it derives from: each attribute's name now, or None if it has gone.
+RENAMED_IN_2: dict[str, dict[str, str | None]] = {
+    "Preconditioner": {"headroom": "remaining loss", "sizes_steps": None},
+    "Blocks": {"inner": "inner parameters"},
+    "Block": {
+        "owner": "estimator",
+        "reason": "fallback reason",
+        "awaited": "statistics due",
+        "owed": "inverse due",
+        "fresh": "inverse stale",
+        "warm": "warm started",
+        "damped_at": "damped at",
+    },
+    "Secant": {"sized": None},
+    "SecantKronecker": {"before": "batch means"},
+    "Eigenbasis": {"dense": "dense sides"},
+    "CorrectedEigenbasis": {"measured": "scales measured"},
+    "Relaxing": {"promise": "predicted decrease", "pace": "decay exponent", "input_share": "input share"},
+    "LevenbergMarquardt": {"last": "last update", "last_change": "last change", "last_objective": "last objective"},
+    "TrustRegion": {
+        "progress": "decay fit",
+        "gain": "allowed decrease",
+        "lengths": "usual decrease",
+        "trust": "radius",
+    },
+    "Progress": {"squared_weights": "squared weights"},
+}
+KINDS_IN_2 = {name: name.lower() for name in ("Recipe", "Preconditioner", "Blocks", "Block")} | {
+    "Progress": "decay fit"
+}
+COUNTS_IN_2 = {"rows": "row count", "examples": "example count"}
+
+
+def from_version_1(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 held each part as its class's name and its attributes."""
+    ancestors = {kind.__name__: [base.__name__ for base in kind.__mro__] for kind in _kinds_of(Part)}
+
+    def converted(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(converted, value))
+        if not isinstance(value, Mapping):
+            return value
+        inner = {name: converted(each) for name, each in value.items()}
+        if KIND not in inner:
+            return inner
+        kind = inner.pop(KIND)
+        lineage = [kind] if kind in KINDS_IN_2 else ancestors.get(kind, [kind])
+        renamed = {old: new for base in lineage for old, new in RENAMED_IN_2.get(base, {}).items()}
+        state = {new: each for name, each in inner.items() if (new := renamed.get(name, name))}
+        if kind == "Recipe":
+            state["damping unit"] = state["preconditioner"] and state["preconditioner"]["state"].pop("unit")
+        elif kind == "Preconditioner":
+            state["damping"] = None
+        elif kind == "Blocks":
+            patterns = {"patterns": state.pop("patterns")}
+            return {KIND: "blocks", "settings": patterns, "state": state | {"forward order": {}}}
+        elif kind == "Block":
+            rule = state["rule"]["state"]
+            state["factorised"] = bool(rule["inverses"])
+            if "rows" in rule["moments"] and not rule["moments"]["rows"].ndim:  # or else a rule's own statistic
+                rule["moments"] = {COUNTS_IN_2.get(name, name): each for name, each in rule["moments"].items()}
+        return {KIND: KINDS_IN_2.get(kind, kind), "settings": {}, "state": state}
+
+    return converted(recipe)  # type: ignore[no-any-return]
+
+
+def _kinds_of(base: type[Part]) -> list[type[Part]]:
+    return [kind for child in base.__subclasses__() for kind in (child, *_kinds_of(child))]
