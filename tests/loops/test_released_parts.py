@@ -1,0 +1,62 @@
+"""What release 0.1.0 saved for each of its parts, and for users' own, loads whole and goes on."""
+
+import pytest
+import torch
+
+import kfac_family as kf
+from loops import catalogue
+from loops.catalogue import CASES, CaseRun
+from loops.harness import Mixed, leaves, tensors, through_a_file
+
+RELEASED = torch.load(catalogue.FILE, weights_only=True)
+STORED = RELEASED["cases"]
+every_case = pytest.mark.parametrize("name", STORED)
+
+
+def loaded(name):
+    return CaseRun(CASES[name]).load(through_a_file(STORED[name]["state"]))
+
+
+def test_every_part_and_method_of_the_release_is_stored():
+    assert STORED.keys() == CASES.keys()
+    assert sorted(catalogue.METHODS) == sorted(RELEASED["methods"])
+    saved = {leaf for path, leaf in leaves(STORED).items() if path.endswith("/__part__")}
+    own = [value for name, value in vars(catalogue).items() if name in saved]
+    saved |= {base.__name__ for part in own for base in part.__bases__}
+    # A user's source would have had to name types that the release did not export.
+    assert set(RELEASED["parts"]) - saved == {"Part", "Source"}
+    assert set(RELEASED["parts"]) <= set(kf.__all__)
+
+
+@pytest.mark.parametrize("name", ["kfac, with a pace", "own subclasses"])
+def test_the_long_runs_were_saved_with_a_pace(name):
+    assert STORED[name]["state"]["optimizer"]["kfac_family"]["recipe"]["damping"]["pace"] > 0
+
+
+@every_case
+def test_every_stored_tensor_is_loaded(name):
+    kept = tensors(loaded(name).optimizer.state_dict())
+    lost = [
+        path
+        for path, leaf in leaves(STORED[name]["state"]["optimizer"]).items()
+        if isinstance(leaf, torch.Tensor) and not any(torch.equal(leaf, tensor) for tensor in kept)
+    ]
+    assert lost == []
+
+
+@every_case
+def test_training_goes_on_to_the_weights_of_the_release(name):
+    run, expected = loaded(name), STORED[name]["later weights"]
+    assert not torch.allclose(run.weights, expected[-1], rtol=0, atol=1e-5)
+    later = run.later_weights()
+    assert later.isfinite().all()
+    # Before a batch norm the release's K-BFGS learnt from rounding errors, so the first new pair parts the two.
+    alike = 1 if name.startswith("kbfgs") and CASES[name].model is Mixed else len(expected)
+    torch.testing.assert_close(later[:alike], expected[:alike], rtol=0, atol=1e-7)
+
+
+@every_case
+def test_saving_it_again_changes_no_later_step(name):
+    run = loaded(name)
+    again = CaseRun(CASES[name]).load(through_a_file(run.state()))
+    assert torch.equal(again.later_weights(), run.later_weights())
