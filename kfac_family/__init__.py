@@ -38,10 +38,14 @@ from kfac_layers.reduction import as_mean, as_sum
 
 __version__ = "0.1.0"
 
+DEFAULTS_VERSION: int = 1
+"""Rises whenever a default of a built-in method changes. Stored runs record it."""
+
 __all__ = [
     "ADAPTERS",
     "BFGS",
     "DAMPING",
+    "DEFAULTS_VERSION",
     "EKFAC",
     "ESTIMATORS",
     "KBFGS",

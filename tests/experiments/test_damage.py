@@ -50,6 +50,7 @@ DAMAGE = {
     | {
         "missing": Path.unlink,
         "no environment": edited(lambda stored: stored.pop("environment")),
+        "text for the defaults": edited(lambda stored: stored.update(defaults="1")),
         "no data": edited(lambda stored: stored["settings"].pop("data")),
         "other text for the data": edited(lambda stored: stored["settings"].update(data="x")),
         "no batch size": edited(lambda stored: stored["settings"].update(batch_size=None)),

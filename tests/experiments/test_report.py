@@ -42,7 +42,7 @@ def report_of_curves(**problem):
                 small_problem().fingerprint,
                 lean=True,
             )
-            with stored.claimed():
+            with stored.claimed(defaults=None):
                 stored.save_result(rows, None if len(losses) == 3 else "it blew up")
     return ka.report_experiment("out")
 

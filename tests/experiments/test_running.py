@@ -10,12 +10,14 @@ import pytest
 import torch
 
 import kfac_analysis as ka
+import kfac_family as kf
 from cli import samples as problems
 from experiments import samples, stored
 from experiments.samples import TUNED, command, files, one_run, run, stored_runs
 from kfac_analysis.experiments.folder import ExperimentFolder
 from kfac_analysis.experiments.search import points
 from kfac_analysis.training import run as runs
+from kfac_analysis.training.description import read_description
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +159,9 @@ def test_an_optimizer_whose_memory_cannot_be_measured_still_runs(capsys):
 
 
 @pytest.mark.parametrize("folder", sorted(stored.FOLDERS.glob("version-?")), ids=lambda folder: folder.name)
-def test_a_stored_experiment_opens_and_has_nothing_left_to_run(folder):
+def test_a_stored_experiment_opens_and_has_nothing_left_to_run(folder, monkeypatch):
+    (composed,) = folder.glob("trials/*second-order*/settings.json")
+    monkeypatch.setattr(kf, "DEFAULTS_VERSION", read_description(composed).defaults)
     shutil.copytree(folder, "out")
     report, ended = ka.report_experiment("out"), stored_runs(folder)
     (adam,) = (result for result in ended.values() if (result.method, result.seed) == ("adam", 7))

@@ -9,6 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+import kfac_family as kf
 from kfac_analysis.errors import InputError
 from kfac_analysis.experiments import figures
 from kfac_analysis.experiments.contests import Contest, contests
@@ -61,6 +62,11 @@ def report_experiment(folder: str | Path) -> Report:
             f" Runs of {', '.join(earlier)} are in format 1, where weight_decay was the objective's L2 coefficient, "
             "and an imported class had no decay of its own: AdamW was Adam. Run the experiment again to update them."
         )
+    if stale := dict.fromkeys(finding.pairing.method for finding in findings if _has_other_defaults(finding)):
+        heading += (
+            f" Runs of {', '.join(stale)} began with other defaults than today's, which are version "
+            f"{kf.DEFAULTS_VERSION}. Run the experiment again to repeat them."
+        )
     if edges := list(filter(None, map(_at_an_edge, findings))):
         heading += f" Widen search.lr before you compare, since a rate at its edge won for: {'; '.join(edges)}."
     return Report(heading, stored.plan.to_json(), tables, drawings, unprinted=("trials", "curves"))
@@ -75,6 +81,10 @@ def _without_own_decay(finding: Finding) -> bool:
     settings = finding.pairing.settings
     at_risk = is_import_path(settings.method) or settings.options.get("decoupled_weight_decay")
     return bool(at_risk) and any(described(result).version == 1 for result in _results(finding))
+
+
+def _has_other_defaults(finding: Finding) -> bool:
+    return any(described(result).has_other_defaults for result in _results(finding))
 
 
 def _names(finding: Finding, contest: Contest | None = None) -> Row:

@@ -21,7 +21,7 @@ from kfac_analysis.training.memory import training_memory
 from kfac_analysis.training.methods import Method
 from kfac_analysis.training.progress import describe
 from kfac_analysis.training.result import Result
-from kfac_analysis.training.run import OUTDATED, is_outdated, load_problem, run, with_defaults
+from kfac_analysis.training.run import OUTDATED, change_of_defaults, is_outdated, load_problem, run, with_defaults
 from kfac_analysis.training.settings import Settings
 from kfac_analysis.training.trainer import check_fit, own_random_numbers
 
@@ -87,7 +87,8 @@ class _Runner:
     def _run_seeds(self, pairing: Pairing, seeds: set[int]) -> bool:
         """Run these seeds if the search has a winner, and say whether it has."""
         runs = self.folder.runs(pairing)
-        measured = any(map(self.folder.memory, runs))
+        # A new winner may have stale seeds from an earlier search, whose memory must not count.
+        measured = any(self._stored(settings) and self.folder.memory(settings) for settings in runs)
         for settings in (settings for settings in runs if settings.seed in seeds):
             result = self._run(pairing, settings, f"seed {settings.seed}")
             if result and not (result.divergence or measured):
@@ -116,12 +117,12 @@ class _Runner:
         """What cannot be used is set aside, and so is made again."""
         problem, path = self.problems[settings.problem], self.folder.path_of(settings)
         folder = RunFolder(path, with_defaults(settings, problem), problem.fingerprint)
-        if damage_in(path) or is_outdated(folder, problem):
+        if damage_in(path) or _why_stale(folder, problem):
             with holding(path):  # Look again, since another shard may have seen to it.
                 for error in damage_in(path):
                     set_aside(path, error, error.path.name if error.path.name in (MEMORY, METRICS) else None)
-                if is_outdated(folder, problem):
-                    set_aside(path, f"{path} {OUTDATED}.")
+                if why := _why_stale(folder, problem):
+                    set_aside(path, why)
                 if result := folder.load_result():
                     folder.save_metrics(result.metrics)
         return folder.load_result()
@@ -138,6 +139,10 @@ class _Runner:
     def _say(self, line: str) -> None:
         if self.progress:
             print(line, file=sys.stderr, flush=True)
+
+
+def _why_stale(folder: RunFolder, problem: Problem) -> str | None:
+    return f"{folder.path} {OUTDATED}." if is_outdated(folder, problem) else change_of_defaults(folder, problem)
 
 
 def _checked_problems(plan: Plan, places: list[Places], data_dir: str | Path | None) -> dict[str, Problem]:

@@ -14,6 +14,9 @@ from kfac_analysis.problems.problem import sizes_in
 from kfac_analysis.stored import VERSION_KEY, read_json, write_json
 from kfac_analysis.training.settings import Settings
 
+# Older folders do not say which optimizer a method built, so its name has to.
+_FROM_TORCH = re.compile(r"sgd|adam|rmsprop|torch\.optim[.:].*")
+
 
 @dataclass(frozen=True)
 class Description:
@@ -22,10 +25,16 @@ class Description:
     sizes: tuple[int, int]  # of the training and the held-out set
     environment: dict[str, Any]  # the versions and the hardware with which the run began
     version: int  # of the format
+    defaults: int | None  # the `DEFAULTS_VERSION` with which it began; None for another library's optimizer
+
+    @property
+    def has_other_defaults(self) -> bool:
+        return self.defaults not in (None, kfac_family.DEFAULTS_VERSION)
 
 
-def describe_run(path: Path, settings: Settings, data: str) -> None:
-    write_json(path, {"settings": asdict(settings) | {"data": data}, "environment": _environment(settings.device)})
+def describe_run(path: Path, settings: Settings, data: str, defaults: int | None) -> None:
+    given = asdict(settings) | {"data": data}
+    write_json(path, {"settings": given, "defaults": defaults, "environment": _environment(settings.device)})
 
 
 def read_description(path: Path, advice: str = "") -> Description:
@@ -41,7 +50,14 @@ def read_description(path: Path, advice: str = "") -> Description:
         raise DamageError(path, "lacks the batch size or the L2 coefficient", advice)
     if not isinstance(environment, dict) or any(isinstance(value, dict | list) for value in environment.values()):
         raise DamageError(path, "has no valid environment", advice)
-    return Description(settings, data, sizes, environment, stored[VERSION_KEY])
+    defaults = stored.get("defaults", None if _FROM_TORCH.fullmatch(settings.method) else 1)
+    if defaults is not None and (type(defaults) is not int or defaults < 1):
+        raise DamageError(path, "has no valid version of the defaults", advice)
+    return Description(settings, data, sizes, environment, stored[VERSION_KEY], defaults)
+
+
+def other_defaults(found: int | None, wanted: int) -> str:
+    return f"holds a run that began with version {found} of the methods' defaults, not version {wanted}"
 
 
 def _processor() -> str:

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from kfac_analysis.atomic import PARTIAL_SUFFIX, replacing, write_text
 from kfac_analysis.errors import DamageError, InputError
 from kfac_analysis.stored import FORMAT_VERSION, VERSION_KEY, read_json, versioned, write_json
-from kfac_analysis.training.description import describe_run, read_description
+from kfac_analysis.training.description import Description, describe_run, read_description
 from kfac_analysis.training.metrics import as_csv, as_json, read_metrics
 from kfac_analysis.training.result import Result, Row
 from kfac_analysis.training.settings import Settings
@@ -66,8 +66,11 @@ class RunFolder:
         self.path, self.settings, self.fingerprint, self.lean = path, settings, fingerprint, lean
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Hold the folder, which must be new, empty or this very run's, against other processes."""
+    def claimed(self, defaults: int | None) -> Iterator[None]:
+        """Hold the folder, which must be new, empty or this very run's, against other processes.
+
+        A run that starts from its first step is recorded as having this version of the `defaults`.
+        """
         self._refuse_if_foreign()  # Before locking too, so that no lock file lands in a stranger's folder.
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -77,12 +80,13 @@ class RunFolder:
             raise BusyError(f"Another process is training in {self.path}.") from None
         with lock:
             self._refuse_if_foreign()
-            if not (self.path / SETTINGS).exists():
-                describe_run(self.path / SETTINGS, self.settings, self.fingerprint)
+            described, begun = self.description(), any((self.path / name).exists() for name in (CHECKPOINT, RESULT))
+            if described is None or (described.has_other_defaults and not begun):
+                describe_run(self.path / SETTINGS, self.settings, self.fingerprint, defaults)
             yield
 
-    def in_format_1(self) -> bool:
-        return (self.path / SETTINGS).exists() and read_description(self.path / SETTINGS).version == 1
+    def description(self) -> Description | None:
+        return read_description(self.path / SETTINGS) if (self.path / SETTINGS).exists() else None
 
     def _refuse_if_foreign(self) -> None:
         advice = "Choose another folder with --out."

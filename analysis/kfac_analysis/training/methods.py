@@ -64,6 +64,12 @@ class Method:
         known = isinstance(optimizer, kf.SecondOrder) or self._builder in PASSED_TO
         return optimizer, Penalty(self._settings.l2 or 0.0, model, optimizer, known)
 
+    def follows_our_defaults(self, model: Callable[[], nn.Module]) -> bool:
+        """Whether it gives one of this library's optimizers. Of a function, only calling it tells."""
+        if isclass(self._builder) or self._builder in PASSED_TO:
+            return isclass(self._builder) and not self._foreign
+        return isinstance(self.build(model())[0], kf.SecondOrder)
+
     def differs_from_format_1(self, model: nn.Module) -> bool:
         """There an imported class ran without weight decay, and any other method got the L2 coefficient as its own."""
         _, penalty = self.build(model)

@@ -1,6 +1,7 @@
 """One training run, from its settings to its folder."""
 
 import math
+import sys
 import time
 from dataclasses import replace
 from inspect import signature
@@ -13,6 +14,7 @@ import torch
 import kfac_family as kf
 from kfac_analysis.errors import InputError
 from kfac_analysis.problems import PROBLEMS, Problem
+from kfac_analysis.training.description import other_defaults
 from kfac_analysis.training.folder import RunFolder, folder_name
 from kfac_analysis.training.methods import Method, builder_of
 from kfac_analysis.training.naming import imported, is_import_path, normalised
@@ -83,10 +85,15 @@ def run(
     with own_random_numbers(settings):
         # First, so that bad settings leave no folder behind. A trial's were checked, and it may well be taken.
         trainer = None if trial else Trainer(problem, settings)
-        with folder.claimed():
+        ours = isinstance(trainer.optimizer, kf.SecondOrder) if trainer else _follows_our_defaults(settings, problem)
+        with folder.claimed(kf.DEFAULTS_VERSION if ours else None):
             if not trial and is_outdated(folder, problem):
                 raise InputError(f"{folder.path} {OUTDATED}. {OPEN_OUTDATED}")
-            if (result := folder.load_result()) and not result.raised:
+            result = folder.load_result()
+            if change := change_of_defaults(folder, problem):
+                sequel = "This is its stored result" if result else "It goes on from its checkpoint"
+                print(f"{change} {sequel}; choose another --out for a new run.", file=sys.stderr, flush=True)
+            if result and not result.raised:
                 return result
             if trial:
                 rehearse(problem, settings)
@@ -95,11 +102,24 @@ def run(
 
 def is_outdated(folder: RunFolder, problem: Problem) -> bool:
     """Whether the run that is stored there is not the one that its settings ask for today."""
-    if not folder.in_format_1():
+    if (described := folder.description()) is None or described.version != 1:
         return False
     with own_random_numbers(folder.settings):
         model = problem.model().to(folder.settings.device)
         return Method(folder.settings).differs_from_format_1(model)
+
+
+def change_of_defaults(folder: RunFolder, problem: Problem) -> str | None:
+    """A sentence, if the run that is stored there began with other defaults than its method has today."""
+    described = folder.description()
+    if described and described.has_other_defaults and _follows_our_defaults(folder.settings, problem):
+        return f"{folder.path} {other_defaults(described.defaults, kf.DEFAULTS_VERSION)}."
+    return None
+
+
+def _follows_our_defaults(settings: Settings, problem: Problem) -> bool:
+    with own_random_numbers(settings):
+        return Method(settings).follows_our_defaults(lambda: problem.model().to(settings.device))
 
 
 def _step(trainer: Trainer, one_of_many: bool) -> None:
