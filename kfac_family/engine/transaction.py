@@ -82,10 +82,7 @@ class Transaction:
         weight = next(iter(step.parameters.values()))
         version = weight._version
         try:
-            if step.update is None:
-                step.undo()
-            else:
-                step.commit(step.update)
+            step.commit(step.update)
         finally:
             # Ctrl-C during the addition arrives just after it. The step has then been taken.
             if weight._version != version:

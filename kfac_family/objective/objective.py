@@ -94,8 +94,11 @@ class Objective:
             )
         return None
 
-    def commit(self, update: Vector) -> None:
-        """Move the weights by the update, and apply decoupled weight decay."""
+    def commit(self, update: Vector | None) -> None:
+        """Move the weights by the update, if there is one, and apply decoupled weight decay."""
+        if update is None:
+            self.undo()
+            return
         weights = list(self.parameters.values())
         if self._origin is None:
             torch._foreach_add_(weights, [update[name] for name in self.parameters])

@@ -42,7 +42,7 @@ def test_an_ignored_image_leaves_the_other_images_whole():
     opt.step(lambda: F.cross_entropy(model(x), y))
     patches = oracles.with_ones(F.unfold(x[:4], 3).mT)
     assert error(moments(opt, "0.weight")["inputs"][0], oracles.second_moment(patches)) < 1e-10
-    assert moments(opt, "1.weight")["rows"] == 4 * 36
+    assert moments(opt, "1.weight")["row count"] == 4 * 36
 
 
 def test_a_convolution_over_sequences_drops_padded_positions():

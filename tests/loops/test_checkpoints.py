@@ -94,9 +94,14 @@ def saved_by(method, *args, **options):
     return Run(method, *args, **options).train([0]).optimizer.state_dict()
 
 
+def own(state):
+    """The library's part of an optimizer's state_dict()."""
+    return state.get(KEY) or next(each for entry in state["state"].values() for each in entry[KEY])
+
+
 def newer(method):
     state = saved_by(method)
-    state[KEY]["version"] += 1
+    own(state)["version"] += 1
     return state
 
 
@@ -104,7 +109,7 @@ def without(*path):
     def make(method):
         inner = state = saved_by(method)
         for key in path[:-1]:
-            inner = inner[key]
+            inner = own(inner) if key == KEY else inner[key]
         del inner[path[-1]]
         return state
 
@@ -124,7 +129,7 @@ def by_layer(model):
         (lambda method: saved_by(method, groups=by_layer), "other parameter groups"),
         (lambda method: torch.optim.Adam(wider().parameters()).state_dict(), "not the state_dict"),
         (newer, f"format version {VERSION + 1}"),
-        (without(KEY, "recipe", "damping", "value"), "incomplete"),
+        (without(KEY, "recipe", "settings", "damping", "settings", "value"), "incomplete"),
         (without("param_groups"), "incomplete.*param_groups"),
     ],
     ids=["model", "method", "groups", "adam", "newer", "lost value", "lost groups"],
@@ -167,7 +172,7 @@ def test_the_present_version_is_stored():
 @pytest.mark.parametrize(("method", "saved"), STORED)
 def test_a_stored_checkpoint_loads_whole_and_resumes(method, saved):
     run = Run(method, exact=False).load(saved["state"])
-    if saved["state"]["optimizer"][KEY]["version"] == VERSION:
+    if own(saved["state"]["optimizer"])["version"] == VERSION:
         assert_identical(run.state(), saved["state"])
         fresh = Run(method, exact=False).train(stored.BEFORE).state()
         assert _attributes(fresh) == _attributes(saved["state"])
@@ -178,4 +183,9 @@ def _attributes(state):
     """The paths of the parts' own attributes, which unlike the contents of their dicts depend on no setting."""
     paths = leaves(state)
     parts = {path.removesuffix("__part__") for path in paths if path.endswith("__part__")}
-    return {part + path.removeprefix(part).split("/")[0] for path in paths for part in parts if path.startswith(part)}
+    return {
+        part + "/".join(path.removeprefix(part).split("/")[:2])
+        for path in paths
+        for part in parts
+        if path.startswith(part)
+    }

@@ -126,7 +126,7 @@ def test_only_an_unbroken_run_of_bad_batches_raises(method):
 def test_a_bad_warm_start_raises_and_keeps_the_factors(method):
     run = Run(method).train([0])
     before = run.state()
-    with pytest.raises(kf.NumericalFailure, match="warm start"):
+    with pytest.raises(kf.NumericalFailure, match="statistics held inf or nan"):
         run.optimizer.warm_start([run.closure(1), spoilt(run, math.nan)])
     assert_identical(run.state(), before)
 

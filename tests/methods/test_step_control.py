@@ -1,26 +1,28 @@
 """The trust region, the limit on each layer's change and averaging, against their formulas."""
 
 from copy import deepcopy
+from typing import ClassVar
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from kfac_family.steps.progress import Progress
 from torch import nn
 
 import kfac_family as kf
 import oracles
+from kfac_family.steps.decay_fit import DecayFit
 from oracles import error
 
 
 class Spy(kf.StepRule):
     """Shows the step as the rules before it left it."""
 
-    transient = ("seen",)
+    transient = ("seen", "decrease")
+    consults: ClassVar = {"predicted decrease": False}
 
     def shape_update(self, step, update):
-        self.seen = step, flat(update)
+        self.seen, self.decrease = (step, flat(update)), step.reports_for(self).get("predicted decrease")
         return update
 
 
@@ -28,22 +30,22 @@ def flat(vector):
     return torch.cat([part.flatten() for part in vector.values()])
 
 
-def fitted_pace(steps, headrooms):
+def fitted_pace(steps, remaining_losses):
     """The size of the slope of the weighted least-squares line, plus its standard error."""
     weights = np.diff([0, *steps] ** np.array(3)) / steps[-1] ** 3
-    x, y = np.log(steps), np.log(headrooms)
+    x, y = np.log(steps), np.log(remaining_losses)
     line = np.polyfit(x, y, 1, w=weights**0.5)
     residual, spread = weights @ (y - np.polyval(line, x)) ** 2, weights @ (x - weights @ x) ** 2
     return (residual / spread * (weights @ weights)) ** 0.5 + abs(line[0])
 
 
-def test_progress_is_the_slope_of_a_weighted_fit(device):
-    steps, progress = [1, 2, 3, 5, 9, 21, 33, 45], Progress()
-    headrooms = 7 * np.array(steps) ** -0.4 * np.random.default_rng(0).uniform(0.8, 1.2, len(steps))
-    for step, headroom in zip(steps, headrooms, strict=True):
-        progress.observe(step, torch.tensor(headroom, device=device))
-        assert (progress.pace() > 1e30) == (step == 1)
-    assert float(progress.pace()) == pytest.approx(fitted_pace(steps, headrooms))
+def test_fit_is_the_slope_of_a_weighted_fit(device):
+    steps, fit = [1, 2, 3, 5, 9, 21, 33, 45], DecayFit()
+    remaining_losses = 7 * np.array(steps) ** -0.4 * np.random.default_rng(0).uniform(0.8, 1.2, len(steps))
+    for step, remaining in zip(steps, remaining_losses, strict=True):
+        fit.observe(step, torch.tensor(remaining, device=device))
+        assert (fit.exponent() > 1e30) == (step == 1)
+    assert float(fit.exponent()) == pytest.approx(fitted_pace(steps, remaining_losses))
 
 
 @pytest.mark.parametrize(
@@ -62,7 +64,7 @@ def test_trust_region_follows_its_formula(settings, momentum, binding, device):
     rules = [kf.Momentum(momentum), kf.TrustRegion(**settings), Spy()]
     opt = kf.SecondOrder(model, kf.ESTIMATORS["kfac"](statistics=3), lr=0.3, damping=0.01, steps=rules)
     layers, bound_by = [layer for layer in model if isinstance(layer, nn.Linear)], set()
-    steps, losses, headroom, usual, peak, gain = [], [], None, None, None, settings["max_gain"]
+    steps, losses, remaining, usual, peak, gain = [], [], None, None, None, settings["max_gain"]
     trust, cuts = 0.5, set()
     for t in range(1, 180 if binding == "fraction" and not momentum else 30):
         sizes = [oracles.weights(layer).norm().clamp(min=(layer.out_features / 3) ** 0.5) for layer in layers]
@@ -71,10 +73,12 @@ def test_trust_region_follows_its_formula(settings, momentum, binding, device):
         loss = float(opt.step(lambda rows=rows, louder=louder: louder * F.cross_entropy(model(x[rows]), y[rows])))
         step, update = opt.recipe.rules[-1].seen
         if t % 3 == 1:
-            steps, losses, headroom = [*steps, t], [*losses, loss], (loss + (headroom or loss)) / 2
+            steps, losses, remaining = [*steps, t], [*losses, loss], (loss + (remaining or loss)) / 2
             if settings["pace"] and t > 1:
                 gain = min(settings["max_gain"], settings["pace"] * max(fitted_pace(steps, losses), t**-0.5))
-        length = max(1e-4, float(flat(step.direction) @ flat(step.signal)) / headroom * (1 + momentum) / (1 - momentum))
+        length = max(
+            1e-4, float(flat(step.direction) @ flat(step.signal)) / remaining * (1 + momentum) / (1 - momentum)
+        )
         trust += (1 - trust) / (t + 7) if t > 1 else 0
         if t > 8:
             cuts.add(cut := np.clip(8 * peak / length, 1 / 3, 1))
@@ -83,7 +87,7 @@ def test_trust_region_follows_its_formula(settings, momentum, binding, device):
         peak = length if t <= 8 else max(length, 0.75 * peak)
         usual = min(usual, 4 * peak)
         length = max(usual, length / 8)
-        assert float(step.promise) == pytest.approx(length)
+        assert float(opt.recipe.rules[-1].decrease) == pytest.approx(length)
         scales = {"none": 1, "fraction": (settings["fraction"] / length) ** 0.5, "gain": gain / length}
         parts = flat(step.direction).split([len(oracles.weights(layer)) for layer in layers])
         expected = []
@@ -98,21 +102,21 @@ def test_trust_region_follows_its_formula(settings, momentum, binding, device):
     assert binding != "change" or {1 / 3, 1} < cuts
 
 
-def test_the_input_side_relaxes_while_the_direction_promises_too_little(device):
+def test_the_input_side_relaxes_while_the_predicted_decrease_is_small(device):
     layer = nn.Linear(4, 3, bias=False).to(device, torch.float64)
     x = torch.randn(12, 4, dtype=torch.float64, device=device)
-    y = 9 * x[:, :3]  # a fit can be perfect, so the promise nears 2 as the damping falls
+    y = 9 * x[:, :3]  # a fit can be perfect, so the decrease nears 2 as the damping falls
     estimator, rules = kf.ESTIMATORS["kfac"]("exact", statistics=1, inverses=2), [kf.TrustRegion(), Spy()]
     opt = kf.SecondOrder(layer, estimator, lr=0.0, damping=kf.Relaxing(0.04), steps=rules)
-    share, promise, losses, factors = 1.0, None, [], set()
+    share, decrease, losses, factors = 1.0, None, [], set()
     for t in range(1, 22):
         if t > 1 and t % 2:
             pace = fitted_pace(range(1, t), losses) if t > 17 else 0
-            factors.add(factor := np.clip((promise / (2 + 40 * min(1, pace / 1.25) ** 4)) ** 2, 0.1, 10))
+            factors.add(factor := np.clip((decrease / (2 + 40 * min(1, pace / 1.25) ** 4)) ** 2, 0.1, 10))
             share = np.clip(share * factor, 1e-12, 1)
         losses.append(float(opt.step(lambda t=t: F.mse_loss(layer(x), y) / t**0.45)))
         assert float(opt.recipe.damping.input_share) == pytest.approx(share, rel=1e-6, abs=0)
-        promise = float(opt.recipe.rules[-1].seen[0].promise)  # the trust region's test checks it
+        decrease = float(opt.recipe.rules[-1].decrease)  # the trust region's test checks it
     assert len(factors) > 1
 
     (block,) = opt.preconditioner.blocks
@@ -137,7 +141,7 @@ def test_an_input_in_other_units_does_not_hide_the_rest(method):
 
 @pytest.mark.parametrize("method", [kf.KFAC, kf.EKFAC, kf.KBFGS])
 def test_a_converged_fit_of_collinear_inputs_stays_put(method):
-    """The promise vanishes at the optimum, so the input side's damping falls to its least."""
+    """The decrease vanishes at the optimum, so the input side's damping falls to its least."""
     features = torch.randn(256, 6)
     x = torch.cat([F.one_hot(torch.randint(12, (256,))).float(), features, features], dim=1)
     model, y = nn.Linear(24, 2), features[:, :2] + torch.randn(256, 2)
@@ -265,10 +269,10 @@ def test_newton_fits_a_distant_linear_model_of_bare_parameters():
 
 
 def test_a_rise_of_the_loss_is_no_stall():
-    progress = Progress()
+    fit = DecayFit()
     for step in range(12, 1200, 12):
-        progress.observe(step, torch.tensor(1.0 if step < 1100 else 30.0))
-    assert progress.pace() > 1
+        fit.observe(step, torch.tensor(1.0 if step < 1100 else 30.0))
+    assert fit.exponent() > 1
 
 
 def test_training_goes_on_when_new_data_follows_a_loss_of_zero():
