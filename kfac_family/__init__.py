@@ -3,7 +3,7 @@
 from kfac_family.core.accumulator import Accumulator
 from kfac_family.core.part import CheckpointError, Need, Part, saved
 from kfac_family.core.registries import DAMPING, ESTIMATORS, METHODS, SOLVERS, STEP_RULES
-from kfac_family.core.vectors import NumericalFailure
+from kfac_family.core.vectors import NumericalFailure, flatten, unflatten
 from kfac_family.curvature.approximations.adam_eigenbasis import AdamEigenbasis
 from kfac_family.curvature.approximations.bfgs import BFGS, LBFGS, HessianAction, PairFactor
 from kfac_family.curvature.approximations.eigenbasis import CorrectedEigenbasis, Eigenbasis
@@ -15,6 +15,7 @@ from kfac_family.curvature.approximations.time_series import LongSeries, Symmetr
 from kfac_family.curvature.estimation.block import Block
 from kfac_family.curvature.estimation.blocks import Blocks
 from kfac_family.curvature.estimation.estimator import Estimator
+from kfac_family.curvature.estimation.exact_factors import exact_factors
 from kfac_family.curvature.estimation.fisher import Fisher
 from kfac_family.curvature.estimation.interval import Interval
 from kfac_family.curvature.estimation.moments import GradientMoments
@@ -33,8 +34,10 @@ from kfac_family.methods.kfac import KFAC
 from kfac_family.methods.newton_cg import NewtonCG
 from kfac_family.methods.shampoo import Shampoo
 from kfac_family.methods.soap import SOAP
+from kfac_family.objective.batch import as_chunks
 from kfac_family.objective.evaluation import Evaluation
 from kfac_family.objective.loss_terms import LossTerms
+from kfac_family.objective.traceless import loss_and_gradient, undoing
 from kfac_family.optimizer import SecondOrder
 from kfac_family.steps.bounds import ChangeLimit, NormConstraint, TrustRegion
 from kfac_family.steps.rules import Averaging, Backtracking, Grafting, Momentum, QuadraticModel, StepRule
@@ -139,12 +142,18 @@ __all__ = [
     "Undivided",
     "Use",
     "adapter",
+    "as_chunks",
     "as_mean",
     "as_sum",
     "empirical_fisher",
+    "exact_factors",
     "fisher",
+    "flatten",
     "ggn",
     "hessian",
+    "loss_and_gradient",
     "mark_loss",
     "saved",
+    "undoing",
+    "unflatten",
 ]

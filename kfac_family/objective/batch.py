@@ -24,6 +24,7 @@ Observer = Callable[[Evaluation, Accumulator], None]
 
 
 def as_chunks(closures: Closures) -> Iterator[Closure]:
+    """One closure or several, one at a time. Those of a generator keep their own data, so they may be listed."""
     empty = True
     for closure in closures if isinstance(closures, Iterable) and not isinstance(closures, Tensor) else [closures]:
         if not callable(closure):

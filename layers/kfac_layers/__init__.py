@@ -1,6 +1,7 @@
 """What the model did in one evaluation: each use of a parameter, and each term of the loss."""
 
 from kfac_layers import adapters, losses
+from kfac_layers.block_hessian import NoHessian
 from kfac_layers.layout import Layout, Piece
 from kfac_layers.marked import mark_loss
 from kfac_layers.recorder import ADAPTERS, Recorder, adapter
@@ -12,6 +13,7 @@ __all__ = [
     "ADAPTERS",
     "Columns",
     "Layout",
+    "NoHessian",
     "Piece",
     "Recorder",
     "Registry",

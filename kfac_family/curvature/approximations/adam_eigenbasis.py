@@ -78,6 +78,9 @@ class AdamEigenbasis(Eigenbasis, groupwise=True):
             result |= {side: torch.linalg.qr(ordered).Q, f"{side} order": order.to(basis.dtype)}
         return result
 
+    def eigenbases(self) -> Sums:
+        return self.bases
+
     def apply(self, matrix: Tensor) -> Tensor:
         if not self.variance:
             return torch.zeros_like(matrix)

@@ -57,6 +57,9 @@ class Eigenbasis(Rule, groupwise=True):
         scaled = rotate(matrix, self.inverses) / (self.inverses[SCALES] + self.inverses[DAMPING])
         return rotate(scaled, self.inverses, back=True)
 
+    def eigenbases(self) -> Sums:
+        return {side: self.inverses[side] for side in self.dense if side in self.inverses}
+
     def describe(self) -> str:
         sides = ("dense" if side in self.dense else "diagonal" for side in (INPUTS, OUTPUTS))
         return f"{type(self).__name__}({', '.join(sides)})"

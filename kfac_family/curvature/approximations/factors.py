@@ -16,6 +16,8 @@ from kfac_layers import Rows
 class Factor(Part, ABC, groupwise=True):
     """One side of a Kronecker product."""
 
+    is_diagonal = False  # whether `solve` only scales rows, so that nobody need make it dense
+
     def solve(self, inverse: Tensor, matrix: Tensor) -> Tensor:
         """The symmetric approximate inverse times a matrix (groups, width, k)."""
         if not isinstance(inverse, Tensor):
@@ -80,6 +82,8 @@ class Eigen(MomentFactor, groupwise=True):
 
 class Diagonal(MomentFactor, groupwise=True):
     """(diag(moment) + damping I)^-power."""
+
+    is_diagonal = True
 
     def __init__(self, power: float = 1.0) -> None:
         self.power = settings.positive("power", power)

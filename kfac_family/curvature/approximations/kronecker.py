@@ -1,5 +1,6 @@
 """Blocks of the form A ⊗ G, and the diagonal blocks that other parameters fall back on."""
 
+import torch
 from torch import Tensor
 
 from kfac_family.core import settings
@@ -35,6 +36,28 @@ class TwoSided(Rule, groupwise=True):
 
     def describe(self) -> str:
         return f"Kronecker({type(self.inputs).__name__}, {type(self.outputs).__name__})"
+
+    def side_inverses(self) -> Sums:
+        return {side: self._side_inverse(side) for side in self._sides()}
+
+    def side_dampings(self, damping: Damping) -> Sums:
+        return dict(zip(self._sides(), self.split.divide(damping, self.sizes(self.moments)), strict=False))
+
+    def eigenbases(self) -> Sums:
+        dense = (side for side in self._sides() if not (self.inputs if side == INPUTS else self.outputs).is_diagonal)
+        return {side: torch.linalg.eigh(self._side_inverse(side)).eigenvectors for side in dense}
+
+    def _sides(self) -> tuple[str, ...]:
+        """Neither, if a subclass keeps other things than its factors' inverses."""
+        kept = self.inverses if isinstance(self.inverses, dict) and INPUTS in self.moments else {}
+        return (INPUTS, OUTPUTS) if INPUTS in kept and (self.learns or OUTPUTS in kept) else ()
+
+    def _side_inverse(self, side: str) -> Tensor:
+        return (self.inputs if side == INPUTS else self.outputs).solve(self.inverses[side], self._identity(side))
+
+    def _identity(self, side: str) -> Tensor:
+        width = self.layout.inputs if side == INPUTS else self.layout.outputs
+        return torch.diag_embed(self.moments[INPUTS].new_ones(self.layout.groups, width))
 
 
 class Kronecker(TwoSided, groupwise=True):

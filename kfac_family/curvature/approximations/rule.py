@@ -1,7 +1,7 @@
 """How one block turns statistics into an approximate inverse."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from copy import deepcopy
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -11,6 +11,7 @@ from kfac_family.core import settings
 from kfac_family.core.accumulator import ROWS, Sums
 from kfac_family.core.part import Part, saved
 from kfac_family.curvature.approximations.factors import diagonal
+from kfac_family.damping.pairs import SecantPair
 from kfac_family.damping.splits import Damping, Sizes
 from kfac_layers import Layout, Rows, Sample
 
@@ -122,6 +123,28 @@ class Rule(Part, ABC, groupwise=True):
 
     def describe(self) -> str:
         return type(self).__name__
+
+    # What a rule can show of itself. No step calls these.
+
+    def second_moment(self, side: str) -> Tensor | None:
+        """The running A for "inputs" or G for "outputs", or its diagonal as a column. None if it keeps a sketch."""
+        return None if DIAGONALS[side] in self.moments else self.moments.get(side)
+
+    def side_inverses(self) -> Sums:
+        """If `apply` is H_g M H_a: these matrices, under "outputs" and "inputs"."""
+        return {}
+
+    def side_dampings(self, damping: Damping) -> Sums:
+        """For the same sides, the multiple of the identity that each gets before it is inverted."""
+        return {}
+
+    def eigenbases(self) -> Sums:
+        """By side, the orthonormal columns in whose basis `apply` only scales entries. A side left out is unrotated."""
+        return {}
+
+    def secant_state(self) -> tuple[Sequence[SecantPair], Callable[[Tensor], Tensor]]:
+        """The latest pair, as measured and as repaired, and products with the H that the next pair will update."""
+        return (), Tensor.clone
 
 
 def diagonal_of(moments: Sums, side: str) -> Tensor:

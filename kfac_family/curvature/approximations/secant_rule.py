@@ -1,5 +1,7 @@
 """The K-BFGS block: a Kronecker product whose output side learns from secant pairs."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf
 
 import torch
@@ -128,6 +130,16 @@ class SecantKronecker(TwoSided, groupwise=True):
             self.inverses = self.inverses | {INPUTS: bfgs_update(self.inverses[INPUTS], pair, accept)}
             events["input_pairs_skipped"] = ~accept
         return events
+
+    def secant_state(self) -> tuple[Sequence[SecantPair], Callable[[Tensor], Tensor]]:
+        if not self.learnt:
+            return super().secant_state()
+        return self.last_pairs or (), partial(self.outputs.solve, self.learnt[OUTPUTS])
+
+    def _side_inverse(self, side: str) -> Tensor:
+        if side == INPUTS:
+            return super()._side_inverse(side)
+        return self.outputs.solve(self.learnt[OUTPUTS], self._identity(side)) / self.inverses[UNIT]
 
     def _inputs_cancel(self, mean: Tensor) -> Tensor:
         """Whether the mean of every input has lost half its digits, before the step and after it."""

@@ -1,6 +1,7 @@
 """The source of K-FAC and EKFAC."""
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from functools import cache, partial
 
 import torch
@@ -63,6 +64,11 @@ class Fisher(Source):
             return sums
         # Nothing was added if no term's curvature depends on it.
         return as_curvature(sums or second_moments(block.rule, torch.zeros_like(gradient())))
+
+    def without_sampling(self) -> Source:
+        exact = copy(self)
+        exact.fisher = "exact" if self.fisher == "sampled" else self.fisher
+        return exact
 
     def _pull_back(
         self, evaluation: Evaluation, probe: Vectors, uses: list[Use], parameters: list[Tensor], uniform: probes.Uniform

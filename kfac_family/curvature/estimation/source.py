@@ -47,6 +47,10 @@ class Source(Part, groupwise=True):
         """A block's statistics, from what was added up for it and for `LOSS`, and from the whole batch's gradient."""
         return sums
 
+    def without_sampling(self) -> "Source | None":
+        """A source of the statistics that this one estimates from random probes, if there is one."""
+        return None
+
 
 def drop_padding(block: Block, sample: Sample, padded: Tensor | None, reach: Callable[[], Gradients]) -> None:
     """Leave out the rows that the gradients of `reach` miss, if the loss is `padded` or the layer reads sequences.
