@@ -138,7 +138,7 @@ def _keyword(text: str) -> tuple[str, Any]:
 
 @contextmanager
 def _one_line_errors(interrupted: str) -> Iterator[None]:
-    from kfac_layers.registry import UnknownNameError
+    from kfac_layers import UnknownNameError
 
     try:
         yield

@@ -1,25 +1,21 @@
 """The methods under comparison, each brought to a state in which it can be measured."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 import kfac_family as kf
-from kfac_analysis.checks import checking
+from kfac_analysis.checks import count
 from kfac_analysis.comparison.inverse import Inverse
-from kfac_analysis.comparison.site import Site
+from kfac_analysis.comparison.site import Closure, Site
 from kfac_analysis.errors import InputError
 from kfac_analysis.training.methods import METHODS
-from kfac_family.core import settings, vectors
-from kfac_family.core.vectors import Vector
-from kfac_family.objective.batch import Batch, Closure
-from kfac_family.objective.groups import l2_of
-from kfac_family.objective.model import WrappedModel
 
 Method = str | Callable[..., Optimizer] | Optimizer
 Methods = Method | Iterable[Method] | Mapping[str, Method]
@@ -33,30 +29,20 @@ class Protocol:
     batches: Sequence[Closure]  # one for each step, in turn; if there are none, the site's whole batch
     seed: int
 
-    @checking()
     def __post_init__(self) -> None:
-        settings.count("steps", self.steps, 2)  # EKFAC and SOAP spend the first on their basis
-        settings.count("seed", self.seed, 0)
-
-
-class OwnDamping(NamedTuple):
-    value: float
-    l2: float  # of the first parameter group
-    input_share: float
-
-    @property
-    def total(self) -> float:
-        return self.value + self.l2
+        count("steps", self.steps, 2)  # EKFAC and SOAP spend the first on their basis
+        count("seed", self.seed, 0)
 
 
 @dataclass(frozen=True)
 class Candidate:
     name: str
     optimizer: Optimizer
-    inverse: Inverse | None  # None if it has no preconditioner
+    inverse: Inverse | None  # its preconditioner, if it has one
+    linear: bool = False  # whether that is a matrix
 
     @property
-    def damping(self) -> OwnDamping | None:
+    def damping(self) -> kf.Damping | None:
         return own_damping(self.optimizer)
 
 
@@ -78,7 +64,7 @@ def labelled(methods: Methods) -> dict[str, Method]:
     return named
 
 
-def own_damping(optimizer: Optimizer) -> OwnDamping | None:
+def own_damping(optimizer: Optimizer) -> kf.Damping | None:
     """Lambda now; None unless it is added to an estimate of the loss's curvature."""
     if not isinstance(optimizer, kf.SecondOrder):
         return None
@@ -86,16 +72,17 @@ def own_damping(optimizer: Optimizer) -> OwnDamping | None:
     unit = optimizer.recipe.damping_unit
     if (preconditioner is not None and not preconditioner.records) or (policy.relative and unit is None):
         return None
-    l2 = l2_of(optimizer.param_groups[0])
+    group = optimizer.param_groups[0]
     value = policy.value * (float(unit) if policy.relative and unit is not None else 1.0)
-    return OwnDamping(value, l2, float(policy.input_share))
+    l2 = 0.0 if group["decoupled_weight_decay"] else float(group["weight_decay"])
+    return kf.Damping(group["params"][0].new_tensor(value, dtype=torch.float64), l2, float(policy.input_share))
 
 
 def ready(optimizer: Optimizer, site: Site, protocol: Protocol) -> Optimizer:
     """An optimizer that has trained, as it is; otherwise a copy that has followed the protocol."""
     if optimizer.recipe.steps if isinstance(optimizer, kf.SecondOrder) else optimizer.state:
         return optimizer
-    return rehearsed(_copied(optimizer, site), site, protocol)
+    return rehearsed(copied_optimizer(optimizer, site), site, protocol)
 
 
 def prepare(name: str, method: Method, site: Site, damping: float, protocol: Protocol) -> Candidate:
@@ -116,19 +103,31 @@ def prepare(name: str, method: Method, site: Site, damping: float, protocol: Pro
         raise InputError(
             f"{name} has no estimate yet for {missing[0]}. It needs more steps, with a gradient that is not zero there."
         )
-    return Candidate(name, optimizer, inverse)
+    return Candidate(name, optimizer, inverse, all(block.is_linear() for block, _ in inverse.blocks))
 
 
 def rehearsed(optimizer: Optimizer, site: Site, protocol: Protocol) -> Optimizer:
-    batches = [[closure] for closure in protocol.batches] or [site.chunks]
-    if not isinstance(optimizer, kf.SecondOrder):
-        _steps_in_place(optimizer, site, batches, protocol.steps)
-    elif optimizer.preconditioner is not None:
-        # An iterative solver that was warm-started on its own answer would look exact.
-        solver, optimizer.recipe.solver = optimizer.recipe.solver, kf.Direct()
-        _steps_in_place(optimizer, site, batches, protocol.steps)
-        optimizer.recipe.solver = solver
+    solvers: list[kf.Part] = []
+    if isinstance(optimizer, kf.SecondOrder):
+        if optimizer.preconditioner is None:
+            return optimizer
+        solvers = optimizer.recipe.solver.parts()
+    as_built = deepcopy([vars(part) for part in solvers])
+    for chunks in islice(cycle([[closure] for closure in protocol.batches] or [site.chunks]), protocol.steps):
+        with kf.undoing(site.model):
+            take_step(optimizer, site, chunks)
+        # An iterative solver that was warm-started on its own answer would look exact. Its other state stays.
+        for part, first in zip(solvers, as_built, strict=True):
+            for name in [name for name, value in vars(part).items() if _is_vector(value, site)]:
+                delattr(part, name)
+                vars(part).update({name: copy(first[name])} if name in first else {})
     return optimizer
+
+
+def _is_vector(value: object, site: Site) -> bool:
+    if isinstance(value, dict):
+        return all(getattr(value.get(name), "shape", None) == each.shape for name, each in site.parameters.items())
+    return isinstance(value, Tensor) and value.shape == (site.size,)
 
 
 def with_exact_statistics(candidate: Candidate, site: Site) -> Inverse | None:
@@ -138,71 +137,37 @@ def with_exact_statistics(candidate: Candidate, site: Site) -> Inverse | None:
     blocks = candidate.inverse.preconditioner.blocks
     estimators = {}
     for index, estimator in enumerate(deepcopy(blocks.estimators)):
-        if not isinstance(source := estimator.source, kf.Fisher):
+        if (source := estimator.source.without_sampling()) is None:
             return None
-        source.fisher = "exact" if source.fisher == "sampled" else source.fisher
-        estimator.statistics = estimator.inverses = kf.Interval()
-        estimator.subsample, estimator.decay = 1, 0.0
+        estimator.source, estimator.subsample, estimator.decay = source, 1, 0.0
         if any(blocks.assigned[name] == index for name in site.parameters):
             estimators[blocks.patterns[index]] = estimator
-    parameters = list(site.parameters.values())
-    policy = kf.Constant(damping.value)
-    policy.input_share = damping.input_share
-    twin = kf.SecondOrder(site.model, estimators, lr=0, damping=policy, weight_decay=damping.l2, params=parameters)
-    _steps_in_place(twin, site, [site.chunks], 2)  # EKFAC measures its scales in the basis of the step before
-    assert twin.preconditioner is not None
-    return Inverse(twin.preconditioner, site)
+    twin = kf.Preconditioner(site.model, estimators)
+    for _ in range(2):  # EKFAC measures its scales in the basis of the time before
+        twin.update(site.chunks)
+        twin.invert(float(damping.value), float(damping.input_share), damping.l2)
+    return Inverse(twin, site)
 
 
-def direction(candidate: Candidate, site: Site) -> Tensor:
-    """The method's answer to the site's gradient, before momentum and step control; for others, minus their step."""
-    optimizer = candidate.optimizer
-    if isinstance(optimizer, kf.SecondOrder) and type(optimizer.recipe.solver) is kf.Direct and candidate.inverse:
-        return candidate.inverse.apply(site.gradient)
-    optimizer, before = _copied(optimizer, site), vectors.flatten(site.parameters).detach().double()
-    spy = _Spy()
-    if isinstance(optimizer, kf.SecondOrder):
-        optimizer.recipe.rules = [spy]
-    with site.undoing():
-        _step(optimizer, site, site.chunks)
-        moved = before - vectors.flatten(site.parameters).detach()
-    return vectors.flatten(vectors.recalled(spy.direction, site.parameters)).double() if spy.direction else moved
-
-
-class _Spy(kf.StepRule):
-    """Notes the solver's answer to the loss's gradient, and gives up the step."""
-
-    def __init__(self) -> None:
-        self.direction: Vector = {}
-
-    def shape_signal(self, step: kf.Step) -> None:
-        step.signal = step.loss_gradient
-
-    def shape_update(self, step: kf.Step, update: Vector) -> None:
-        self.direction = step.direction
-
-
-def _copied(optimizer: Optimizer, site: Site) -> Optimizer:
+def copied_optimizer(optimizer: Optimizer, site: Site) -> Optimizer:
     shared: list[object] = [*site.model.parameters(), *(p for group in optimizer.param_groups for p in group["params"])]
     shared += [optimizer.wrapped] if isinstance(optimizer, kf.SecondOrder) else [site.model]
     memo = {id(item): item for item in shared}
-    copy = deepcopy(optimizer, memo)
+    twin = deepcopy(optimizer, memo)
     # Copying an optimizer drops its hooks, as it should here, but also the attributes that a subclass has added.
-    for name in vars(optimizer).keys() - vars(copy).keys() - {"step"}:
-        setattr(copy, name, deepcopy(getattr(optimizer, name), memo))
-    return copy
+    for name in vars(optimizer).keys() - vars(twin).keys() - {"step"}:
+        setattr(twin, name, deepcopy(getattr(optimizer, name), memo))
+    return twin
 
 
-def _steps_in_place(optimizer: Optimizer, site: Site, batches: Sequence[list[Closure]], steps: int) -> None:
-    for chunks in islice(cycle(batches), steps):
-        with site.undoing():
-            _step(optimizer, site, chunks)
+def take_step(optimizer: Optimizer, site: Site, chunks: list[Closure]) -> None:
+    def closure() -> Any:
+        loss, gradients = kf.loss_and_gradient(site.model, chunks)
+        for name, parameter in site.parameters.items():
+            parameter.grad = gradients.get(name)
+        return loss
 
-
-def _step(optimizer: Optimizer, site: Site, chunks: list[Closure]) -> None:
     if isinstance(optimizer, kf.SecondOrder):
         optimizer.step(chunks)
-        return
-    wrapped = WrappedModel(site.model)
-    wrapped.include(site.parameters.values())
-    optimizer.step(lambda: Batch(wrapped, chunks).differentiate((), lambda evaluation, accumulator: None))
+    else:
+        optimizer.step(closure)

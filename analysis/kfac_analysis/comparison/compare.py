@@ -8,19 +8,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import kfac_family as kf
-from kfac_analysis.checks import checking
+from kfac_analysis.checks import count, positive
 from kfac_analysis.comparison.candidates import Candidate, Methods, Protocol, labelled, own_damping, prepare, ready
 from kfac_analysis.comparison.defaults import DEFAULT_METHODS, MAX_BYTES, PROBES, RELATIVE_DAMPING, STEPS
 from kfac_analysis.comparison.dense import DenseComparison, DenseReferences, Measured, refuse_oversized
 from kfac_analysis.comparison.matrix_free import MatrixFreeComparison, Sketch
 from kfac_analysis.comparison.measures import Target
-from kfac_analysis.comparison.site import GGN, HESSIAN, REFERENCES, Site, visiting
+from kfac_analysis.comparison.site import GGN, HESSIAN, REFERENCES, Closure, Closures, Site, visiting
 from kfac_analysis.errors import InputError
 from kfac_analysis.reporting.report import Report
 from kfac_analysis.reporting.table import Row
-from kfac_family.core import settings
-from kfac_family.objective.batch import Closure, Closures, as_chunks
-from kfac_family.objective.model import WrappedModel
+from kfac_layers import UnknownNameError
 
 
 def compare(
@@ -56,7 +54,7 @@ def compare(
         max_bytes: Dense work that needs more memory is refused.
         seed: For the methods that are given by name, and for the probes.
     """
-    protocol = Protocol(steps, [] if batches is None else list(as_chunks(batches)), seed)
+    protocol = Protocol(steps, [] if batches is None else list(kf.as_chunks(batches)), seed)
     with _arranged(
         model, closure, methods, Options(reference, damping, matrix_free, probes, max_bytes), protocol
     ) as it:
@@ -92,14 +90,13 @@ class Options:
     probes: int = PROBES
     max_bytes: float = MAX_BYTES
 
-    @checking()
     def __post_init__(self) -> None:
-        if self.reference is not None:
-            settings.choice("reference", self.reference, REFERENCES)
+        if self.reference not in (None, *REFERENCES):
+            raise InputError(str(UnknownNameError("reference", self.reference, REFERENCES)))
         if self.damping is not None:
-            settings.positive("damping", self.damping)
-        settings.count("probes", self.probes, 4)
-        settings.positive("max_bytes", self.max_bytes)
+            positive("damping", self.damping)
+        count("probes", self.probes, 4)
+        positive("max_bytes", self.max_bytes)
 
     def check_size(self, parameters: Iterable[Tensor], methods: int) -> None:
         if not self.matrix_free:
@@ -137,10 +134,12 @@ def _arranged(
         model = model.wrapped.model
     elif isinstance(model, Optimizer):
         raise TypeError(f"{type(model).__name__} does not know its model: write compare(model, closure, [optimizer]).")
+    elif not isinstance(model, nn.Module):
+        raise TypeError(f"The first argument is the model itself, not {type(model).__name__}.")
     else:
         named = labelled(DEFAULT_METHODS if methods is None else methods)
     given = {name: method for name, method in named.items() if isinstance(method, Optimizer)}
-    shared = {id(parameter) for parameter in WrappedModel(model).model.parameters()}
+    shared = {id(parameter) for parameter in model.parameters()}
     for name, optimizer in given.items():
         shared &= {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         if not shared:
@@ -153,7 +152,7 @@ def _arranged(
             raise InputError(site.flaw)
         given = {name: ready(optimizer, site, protocol) for name, optimizer in given.items()}
         exact = Sketch(site, options.probes, protocol.seed) if options.matrix_free else DenseReferences(site)
-        own = next((damping.total for damping in map(own_damping, given.values()) if damping), None)
+        own = next((float(damping.total) for damping in map(own_damping, given.values()) if damping), None)
         damping = options.damping or own or RELATIVE_DAMPING * exact.mean_eigenvalue(reference)
         if not damping > 0:
             raise InputError(f"The {reference} matrix is zero or not finite here, so it sets no scale. Give damping=.")

@@ -1,13 +1,14 @@
 """The comparison with dense matrices."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from kfac_analysis.comparison import figures
-from kfac_analysis.comparison.candidates import Candidate, direction
+from kfac_analysis.comparison.candidates import Candidate
+from kfac_analysis.comparison.direction import direction
 from kfac_analysis.comparison.factors import factor_rows
 from kfac_analysis.comparison.layers import MAX_PRODUCTS, Layer, exact_layers
 from kfac_analysis.comparison.measures import Target, condition, damped, distance
@@ -61,17 +62,24 @@ class Measured:
         self.name, self.candidate = candidate.name, candidate
         self.curvature: Tensor | None = None  # P^-1
         self.spectrum: Tensor | None = None  # of the preconditioned matrix
-        self.row: Row = {} if candidate.damping is None else {"damping": candidate.damping.total}
-        if candidate.inverse is not None:
+        self.row: Row = {} if candidate.damping is None else {"damping": float(candidate.damping.total)}
+        self.direction = direction(candidate, site)
+        if (inverse := self.direction.matrix) is not None:
+            self.curvature = torch.linalg.inv_ex(inverse).inverse
+        elif candidate.inverse is not None and candidate.linear:
             inverse, self.curvature = candidate.inverse.to_dense()
+        self.label = (
+            figures.MATRIX_OF if inverse is not self.direction.matrix and not self.direction.preconditioned else {}
+        )
+        if inverse is not None and self.curvature is not None:
             if not inverse.isfinite().all():
                 raise InputError(f"The preconditioner of {self.name} holds inf or nan.")
             self.spectrum = target.preconditioned(inverse)
-            self.row |= target.errors(self.curvature) | {"condition": condition(self.spectrum)}
+            self.row |= self.label | target.errors(self.curvature) | {"condition": condition(self.spectrum)}
             # The other measures take symmetry for granted, and a new rule may have lost it.
             if (asymmetry := distance(inverse.T, inverse)) > torch.finfo(site.dtype).eps ** 0.5:
                 self.row["asymmetry"] = asymmetry
-        self.row |= target.judge(direction(candidate, site))
+        self.row |= target.judge(self.direction.vector)
 
 
 class DenseComparison:
@@ -85,43 +93,46 @@ class DenseComparison:
         self.layers = exact_layers(site)
         self.methods = [Measured(candidate, site, self.target) for candidate in candidates]
         self.curvatures = {each.name: each.curvature for each in self.methods if each.curvature is not None}
+        self.labels = {each.name: each.label for each in self.methods}
         self.common = common_stages(self.references, self.layers)
         self.tensors = self.references | self.common
 
     def report(self, heading: str, settings: dict[str, object]) -> Report:
-        stages = list(self._stage_rows())
+        stages = self._labelled(self._stage_rows())
         references = list(self._reference_rows())
+        caveat = figures.MATRIX_OF_NOTE if any(self.labels.values()) else ""
         tables = {
             "references": Table(
                 "Exact matrices, undamped", [row for row in references if row["layer"] == WHOLE_MODEL], _REFERENCES_NOTE
             ),
-            "methods": Table("Methods against R", list(self._method_rows()), _METHODS_NOTE),
+            "methods": Table("Methods against R", list(self._method_rows()), _METHODS_NOTE + caveat),
             "stages": Table(
                 "The error taken apart", [_without_layer(row) for row in stages if "step" in row], _STAGES_NOTE
             ),
-            "layers": Table("Each layer's block against R's", list(self._layer_rows())),
+            "layers": Table("Each layer's block against R's", self._labelled(self._layer_rows())),
             "factors": Table("Factors against the exact ones", self._factor_rows(), self._factors_note()),
-            "distances": Table("Frobenius error against each damped reference", list(self._distance_rows())),
+            "distances": Table("Frobenius error against each damped reference", self._labelled(self._distance_rows())),
             "references-by-layer": Table(
                 "Exact blocks, undamped", [row for row in references if row["layer"] != WHOLE_MODEL]
             ),
             "stages-by-layer": Table("The error taken apart, by layer", [row for row in stages if "step" not in row]),
-            "spectra": Table("Eigenvalues, descending", list(self._spectrum_rows())),
+            "spectra": Table("Eigenvalues, descending", self._labelled(self._spectrum_rows(), "matrix")),
         }
         shown = self.references | {name: self.common[name] for name in (BEST_KRONECKER, EXACT_FACTORS)}
+        drawn = {name: figures.relabelled(table) for name, table in tables.items()}
+        curvatures = {figures.legend_name(name, self.labels[name]): matrix for name, matrix in self.curvatures.items()}
         drawings = {
-            "matrices": partial(
-                figures.heat_maps, shown, self.curvatures, self.target.matrix, self.damping, self.layers
-            ),
-            "spectra": partial(figures.spectra, tables["spectra"]),
-            "layers": partial(figures.errors_by_layer, tables["layers"], tables["stages-by-layer"]),
-            "stages": partial(figures.stages, tables["stages"]),
+            "matrices": partial(figures.heat_maps, shown, curvatures, self.target.matrix, self.damping, self.layers),
+            "spectra": partial(figures.spectra, drawn["spectra"]),
+            "layers": partial(figures.errors_by_layer, drawn["layers"], drawn["stages-by-layer"]),
+            "stages": partial(figures.stages, drawn["stages"]),
         }
+        own = {f"{name}, {AS_IT_IS}": curvature for name, curvature in self.curvatures.items()}
         unprinted = ("distances", "references-by-layer", "stages-by-layer", "spectra")
-        return Report(heading, settings, tables, drawings, unprinted, self.tensors | self._named_curvatures())
+        return Report(heading, settings, tables, drawings, unprinted, self.tensors | own)
 
-    def _named_curvatures(self) -> dict[str, Tensor]:
-        return {f"{name}, {AS_IT_IS}": curvature for name, curvature in self.curvatures.items()}
+    def _labelled(self, rows: Iterable[Row], key: str = "method") -> list[Row]:
+        return [row | self.labels.get(row[key], {}) for row in rows]
 
     def _parts(self, *matrices: Tensor) -> Iterator[tuple[str, Sequence[Tensor]]]:
         yield WHOLE_MODEL, matrices
@@ -176,14 +187,15 @@ class DenseComparison:
             yield from self._stage(EVERY_METHOD, stage, current := damped(matrix, self.damping), previous)
             previous = current
         source = self.references.get(GGN, self.references[HESSIAN])
-        for name, curvature in self.curvatures.items():
-            candidate, before = next(each.candidate for each in self.methods if each.name == name), previous
-            for stage, matrix in method_stages(candidate, self.site, self.layers, source, self.damping):
+        for each in (each for each in self.methods if each.curvature is not None):
+            name, before = each.name, previous
+            between = method_stages(each.candidate, self.site, self.layers, source, self.damping)
+            for stage, matrix in between if each.direction.matrix is None else ():  # they know nothing of a solver
                 yield from self._stage(name, stage, matrix, before)
                 before = matrix
             if before is not previous and before is not None:
                 self.tensors[f"{name}, {stage}"] = before
-            yield from self._stage(name, AS_IT_IS, curvature, before)
+            yield from self._stage(name, AS_IT_IS, self.curvatures[name], before)
 
     def _stage(self, method: str, stage: str, matrix: Tensor, previous: Tensor | None) -> Iterator[Row]:
         target = self.target
@@ -201,14 +213,19 @@ class DenseComparison:
             yield row
 
     def _factor_rows(self) -> list[Row]:
-        return [row for each in self.methods for row in factor_rows(each.candidate, self.layers)]
+        return [
+            row if each.direction.preconditioned else row | figures.MATRIX_OF
+            for each in self.methods
+            if each.candidate.linear
+            for row in factor_rows(each.candidate, self.layers)
+        ]
 
     def _factors_note(self) -> str:
         note = (
             "Relative Frobenius errors of each undamped factor and of its damped inverse. The exact G sums, over rows, "
             "the Gauss-Newton matrix at the layer's outputs; for secant methods, the Hessian there."
         )
-        if estimated := [layer.name for layer in self.layers if layer.estimated]:
+        if estimated := [layer.name for layer in self.layers if "estimated" in layer.factors]:
             note += (
                 f" For {', '.join(estimated)} it would take over {MAX_PRODUCTS} products, and is an unbiased estimate."
             )

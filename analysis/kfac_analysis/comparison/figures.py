@@ -17,12 +17,26 @@ from kfac_analysis.comparison.layers import Layer
 from kfac_analysis.comparison.measures import damped
 from kfac_analysis.comparison.stages import AS_IT_IS, BEST_KRONECKER, EXACT_FACTORS, EXACT_STATISTICS, HESSIAN_FACTORS
 from kfac_analysis.reporting.style import GREY, PAGE_WIDTH, draw, legend_below, logarithmic, looks, panels, power_of_ten
-from kfac_analysis.reporting.table import Table
+from kfac_analysis.reporting.table import Row, Table
 
 EXACT, APPROXIMATE, PRECONDITIONED, TARGET = "exact", "approximate", "preconditioned", "reference R"
 PIXELS, DECADES = 256, 3
 _TITLES = {"hessian": "Hessian", "ggn": "Gauss-Newton", "empirical": "Empirical Fisher"}
 _EXACT_LINES = ({"color": "black"}, {"color": GREY, "linestyle": "--"}, {"color": "#999999", "linestyle": ":"})
+MATRIX_OF: Row = {"matrix_of": "preconditioner"}
+MATRIX_OF_NOTE = (
+    " Where matrix_of says so, all but angle and the decreases are of the preconditioner, without the solver."
+)
+
+
+def legend_name(name: str, row: Row) -> str:
+    return f"{name}'s {row['matrix_of']}" if "matrix_of" in row else name
+
+
+def relabelled(table: Table) -> Table:
+    """A figure has no column to say whose matrix it shows, so the names must."""
+    keys = ("method", "matrix")
+    return Table("", [row | {key: legend_name(row[key], row) for key in keys if key in row} for row in table.rows])
 
 
 def _title(name: str) -> str:

@@ -2,35 +2,38 @@
 
 from copy import deepcopy
 from functools import cached_property
-from itertools import islice
 from math import nan
 
 import torch
+from scipy.sparse.linalg import LinearOperator, cg
 from torch import Tensor
 
 import kfac_family as kf
-from kfac_analysis.comparison.krylov import MAX_STEPS, lanczos, noise
-from kfac_analysis.comparison.site import Site
-from kfac_family.core import vectors
-from kfac_family.core.accumulator import Sums
-from kfac_family.curvature.approximations.eigenbasis import rotate
-from kfac_family.curvature.approximations.kronecker import TwoSided
-from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS
-from kfac_family.curvature.approximations.secant_rule import UNIT
-from kfac_family.curvature.estimation.preconditioner import Preconditioner
-from kfac_family.steps.cg import conjugate_gradients
+from kfac_analysis.comparison.krylov import MAX_STEPS, is_linear, lanczos, noise
+from kfac_analysis.comparison.layers import INPUTS, OUTPUTS
+from kfac_analysis.comparison.site import Site, Tensors
 
 CG_TOLERANCE, CG_STEPS = 1e-8, 5000
 
 
-def in_float64(preconditioner: Preconditioner) -> Preconditioner:
+def copied(preconditioner: kf.Preconditioner) -> kf.Preconditioner:
+    shared = (preconditioner.model, *preconditioner.model.parameters.values())
+    return deepcopy(preconditioner, {id(each): each for each in shared})
+
+
+def in_float64(preconditioner: kf.Preconditioner) -> kf.Preconditioner:
     """A copy with the same stored numbers. In float32, `apply` rounds away the directions of large curvature."""
-    copy = deepcopy(
-        preconditioner, {id(each): each for each in (preconditioner.model, *preconditioner.model.parameters.values())}
-    )
+    copy = copied(preconditioner)
     for block in copy.blocks:
         block.rule.load(block.rule.state(), lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
     return copy
+
+
+def _rotated(matrix: Tensor, bases: Tensors, back: bool = False) -> Tensor:
+    """V_g' M V_a, or V_g M V_a' to go back."""
+    bases = {side: (basis.mT if back else basis).to(matrix.dtype) for side, basis in bases.items()}
+    matrix = bases[OUTPUTS].mT @ matrix if OUTPUTS in bases else matrix
+    return matrix @ bases[INPUTS] if INPUTS in bases else matrix
 
 
 class BlockInverse:
@@ -39,37 +42,18 @@ class BlockInverse:
     def __init__(self, rule: kf.Rule, device: torch.device) -> None:
         self.rule, layout = rule, rule.layout
         self.ones = torch.ones(layout.groups, layout.outputs, layout.inputs, dtype=torch.float64, device=device)
+        self._trial = noise(self.ones, self.ones.numel())
 
-    def side(self, side: str) -> Tensor:
-        """H_a or H_g of a two-sided rule, P M = H_g M H_a, through the factor's own `solve`."""
-        rule = self.rule
-        assert isinstance(rule, TwoSided)
-        if side == INPUTS:
-            return rule.inputs.solve(rule.inverses[INPUTS], torch.diag_embed(self.ones[:, 0]))
-        identity = torch.diag_embed(self.ones[..., 0])
-        if isinstance(rule, kf.SecantKronecker):
-            return rule.outputs.solve(rule.learnt[OUTPUTS], identity) / rule.inverses[UNIT]
-        return rule.outputs.solve(rule.inverses[OUTPUTS], identity)
+    def is_linear(self) -> bool:
+        return is_linear(self._apply_flat, self._trial, noise(self.ones, self.ones.numel(), 1), 1e-4)
 
     @cached_property
-    def _diagonalised(self) -> tuple[Sums, Tensor] | None:
+    def _diagonalised(self) -> tuple[Tensors, Tensor] | None:
         """Bases V and scales S with P^-1 M = V_g [(V_g' M V_a) / S] V_a', if `apply` bears that out."""
-        rule = self.rule
-        if isinstance(rule, TwoSided):
-            factors = {INPUTS: rule.inputs, OUTPUTS: rule.outputs}
-            dense = [side for side, factor in factors.items() if not isinstance(factor, kf.Diagonal)]
-            bases = {side: torch.linalg.eigh(self.side(side)).eigenvectors for side in dense}
-            duals = bases
-        else:
-            stored = rule.bases if isinstance(rule, kf.AdamEigenbasis) else rule.inverses
-            bases = {
-                side: stored[side] for side in (INPUTS, OUTPUTS) if isinstance(rule, kf.Eigenbasis) and side in stored
-            }
-            # Bases stored in float32 are not quite orthogonal.
-            duals = {side: torch.linalg.inv(basis).mT for side, basis in bases.items()}
-        scales = rotate(rule.apply(rotate(self.ones, duals, back=True)), duals)
-        trial = noise(self.ones, self.ones.numel()).view_as(self.ones)
-        applied, modelled = rule.apply(trial), rotate(rotate(trial, bases) * scales, bases, back=True)
+        rule, bases, trial = self.rule, self.rule.eigenbases(), self._trial.view_as(self.ones)
+        duals = {side: torch.linalg.inv(basis).mT for side, basis in bases.items()}  # float32 is not quite orthogonal
+        scales = _rotated(rule.apply(_rotated(self.ones, duals, back=True)), duals)
+        applied, modelled = rule.apply(trial.clone()), _rotated(_rotated(trial, bases) * scales, bases, back=True)
         return (duals, scales) if (applied - modelled).norm() <= 1e-4 * applied.norm() else None
 
     def extremes(self) -> tuple[float, float]:
@@ -77,27 +61,29 @@ class BlockInverse:
         if self._diagonalised is not None:
             low, high = self._diagonalised[1].aminmax()
             return float(low), float(high)
-        *_, ritz = lanczos(self._apply_flat, noise(self.ones, self.ones.numel()), MAX_STEPS)
+        *_, ritz = lanczos(self._apply_flat, self._trial, MAX_STEPS)
         return float(ritz.values[0]), float(ritz.values[-1])
 
     def undo(self, matrix: Tensor) -> Tensor:
         """P^-1 times a matrix: the damped curvature that the block stands for. It is nan if CG fails."""
         if self._diagonalised is not None:
-            duals = {side: basis.to(matrix.dtype) for side, basis in self._diagonalised[0].items()}
-            return rotate(rotate(matrix, duals).div(self._diagonalised[1]).to(matrix.dtype), duals, back=True)
-        goal = CG_TOLERANCE * float(matrix.norm())
-        iterates = islice(conjugate_gradients(self._apply_flat, matrix.flatten().double()), CG_STEPS)
-        solved = (iterate.solution.view_as(matrix) for iterate in iterates if iterate.residual_norm <= goal)
-        return next(solved, torch.full_like(matrix, nan))
+            duals, scales = self._diagonalised
+            return _rotated(_rotated(matrix, duals).div(scales).to(matrix.dtype), duals, back=True)
+        flat = matrix.flatten().double().cpu().numpy()
+        operator = LinearOperator(
+            (len(flat), len(flat)), lambda x: self._apply_flat(self.ones.new_tensor(x)).cpu().numpy(), dtype=flat.dtype
+        )
+        solution, failed = cg(operator, flat, rtol=CG_TOLERANCE, maxiter=CG_STEPS)
+        return torch.full_like(matrix, nan) if failed else self.ones.new_tensor(solution).view_as(matrix)
 
     def _apply_flat(self, flat: Tensor) -> Tensor:
-        return self.rule.apply(flat.view_as(self.ones)).flatten()
+        return self.rule.apply(flat.view_as(self.ones).clone()).flatten()
 
 
 class Inverse:
     """A whole preconditioner P as it is now, over the parameters of a site."""
 
-    def __init__(self, preconditioner: Preconditioner, site: Site) -> None:
+    def __init__(self, preconditioner: kf.Preconditioner, site: Site) -> None:
         self.preconditioner, self.site = in_float64(preconditioner), site
         self.blocks = [
             (BlockInverse(block.rule, site.gradient.device), site.places(block.layout))
@@ -107,20 +93,18 @@ class Inverse:
 
     def uncovered(self) -> list[str]:
         """The parameters that P maps to zero."""
-        applied = self.preconditioner.solve(
-            vectors.unflatten(noise(self.site.gradient, self.site.size), self.site.parameters)
-        )
+        applied = kf.unflatten(self.apply(noise(self.site.gradient, self.site.size)), self.site.parameters)
         return [name for name, part in applied.items() if part.numel() and not part.any()]
 
     def apply(self, flat: Tensor) -> Tensor:
-        return vectors.flatten(self.preconditioner.solve(vectors.unflatten(flat, self.site.parameters)))
+        return kf.flatten(self.preconditioner.solve(kf.unflatten(flat, self.site.parameters)))
 
     def undo(self, flat: Tensor) -> Tensor:
-        vector = vectors.unflatten(flat, self.site.parameters)
+        vector = kf.unflatten(flat, self.site.parameters)
         result = {name: torch.zeros_like(part) for name, part in vector.items()}
         for block, _ in self.blocks:
             block.rule.layout.scatter(block.undo(block.rule.layout.gather(vector)), result)
-        return vectors.flatten(result)
+        return kf.flatten(result)
 
     def to_dense(self) -> tuple[Tensor, Tensor]:
         """P and its inverse. Blocks do not interact, so one call of `apply` yields a column of each."""

@@ -61,6 +61,16 @@ def noise(like: Tensor, size: int, *seeds: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng([1, *seeds]).standard_normal(size)).to(like)
 
 
+def agree(vector: Tensor, other: Tensor, tolerance: float) -> bool:
+    return bool((vector - other).norm() <= tolerance * other.norm())
+
+
+def is_linear(function: LinearMap, u: Tensor, v: Tensor, tolerance: float) -> bool:
+    """By trial, at sizes far apart: a map that clips is linear for small vectors."""
+    expected = function(u) - 2 * function(v)
+    return all(agree(function(size * (u - 2 * v)) / size, expected, tolerance) for size in (1.0, 2.0**-20, 2.0**20))
+
+
 def spectral_norm(multiply: LinearMap, start: Tensor) -> tuple[float, Tensor]:
     """The largest magnitude of an eigenvalue, and the eigenvectors at both ends of the spectrum."""
     for ritz in lanczos(multiply, start, MAX_STEPS):

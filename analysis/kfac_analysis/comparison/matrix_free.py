@@ -14,6 +14,7 @@ from torch import Tensor
 import kfac_family as kf
 from kfac_analysis.comparison import figures
 from kfac_analysis.comparison.candidates import Candidate
+from kfac_analysis.comparison.direction import only_preconditions
 from kfac_analysis.comparison.krylov import lanczos, noise
 from kfac_analysis.comparison.site import FISHER, GGN, HESSIAN, Site
 from kfac_analysis.comparison.stages import AS_IT_IS
@@ -71,19 +72,21 @@ class MatrixFreeComparison:
     def __init__(self, sketch: Sketch, reference: str, damping: float, candidates: Sequence[Candidate]) -> None:
         self.sketch, self.damping, self.size = sketch, damping, sketch.site.size
         self.reference = GGN if reference == FISHER else reference
-        self.inverses = {each.name: each.inverse for each in candidates if each.inverse is not None}
+        self.inverses = {each.name: each.inverse for each in candidates if each.inverse and each.linear}
         self.candidates = candidates
         self.tensors: dict[str, Tensor] = {}
 
     def report(self, heading: str, settings: dict[str, object]) -> Report:
+        references, methods = list(self._reference_rows()), list(self.method_rows())
+        caveat = figures.MATRIX_OF_NOTE if any("matrix_of" in row for row in methods) else ""
         tables = {
-            "references": Table("Exact matrices, undamped", list(self._reference_rows()), _REFERENCES_NOTE),
-            "methods": Table("Methods against R", list(self.method_rows()), _METHODS_NOTE),
+            "references": Table("Exact matrices, undamped", references, _REFERENCES_NOTE),
+            "methods": Table("Methods against R", methods, _METHODS_NOTE + caveat),
             "density": Table("Spectral density", list(self._density_rows())),
         }
         drawings = {
             "density": partial(figures.density, tables["density"], self.size),
-            "errors": partial(figures.estimated_errors, tables["methods"]),
+            "errors": partial(figures.estimated_errors, figures.relabelled(tables["methods"])),
         }
         return Report(heading, settings, tables, drawings, ("density",), self.tensors)
 
@@ -124,8 +127,9 @@ class MatrixFreeComparison:
         for candidate in self.candidates:
             row: Row = {"method": candidate.name}
             if candidate.damping is not None:
-                row["damping"] = candidate.damping.total
-            if candidate.inverse is not None:
+                row["damping"] = float(candidate.damping.total)
+            if candidate.inverse and candidate.linear:
+                row |= {} if only_preconditions(candidate.optimizer) else figures.MATRIX_OF
                 lows, highs = zip(*(block.extremes() for block, _ in candidate.inverse.blocks), strict=True)
                 row |= {
                     "frobenius": estimate(sums[candidate.name], LEVEL, _root_of_ratio, positive=True),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kfac_analysis.checks import checking
+from kfac_analysis.checks import count
 from kfac_analysis.comparison.candidates import Method, Methods, Protocol, labelled
 from kfac_analysis.comparison.compare import Options, compare
 from kfac_analysis.comparison.defaults import DEFAULT_METHODS, EXAMPLES, STEPS
@@ -21,7 +21,6 @@ from kfac_analysis.reporting.table import Table
 from kfac_analysis.training.run import load_problem
 from kfac_analysis.training.settings import DEFAULT_METHOD, Settings
 from kfac_analysis.training.trainer import Trainer
-from kfac_family.core import settings
 
 
 def compare_problem(
@@ -46,10 +45,9 @@ def compare_problem(
     """
     named = labelled(methods)
     names = [name.strip().lower() for name in (devices.split(",") if isinstance(devices, str) else devices)]
-    with checking():
-        settings.count("after", after, 0)
-        settings.count("examples", examples)
-        batch_size = settings.count("batch_size", max(1, examples // 4) if batch_size is None else batch_size)
+    count("after", after, 0)
+    count("examples", examples)
+    batch_size = count("batch_size", max(1, examples // 4) if batch_size is None else batch_size)
     steps = Protocol(options.get("steps", STEPS), [], seed).steps
     checked = Options(**{name: value for name, value in options.items() if name != "steps"})
     if batch_size > examples:
@@ -102,6 +100,7 @@ def _device_tables(names: Sequence[str], results: Sequence[tuple[Report, float]]
         {"matrix": matrix, "device": name, "difference": distance(report.tensors[matrix].to(tensor), tensor)}
         for matrix, tensor in first.tensors.items()
         for name, (report, _) in zip(names[1:], results[1:], strict=True)
+        if matrix in report.tensors
     ]
     note = (
         "Relative Frobenius differences. Each device has its own random numbers, so a method that samples "

@@ -5,14 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-import kfac_family as kf
 from kfac_analysis.comparison.candidates import Candidate, with_exact_statistics
 from kfac_analysis.comparison.factors import matched, side_dampings
 from kfac_analysis.comparison.kronecker import kronecker, nearest_kronecker
-from kfac_analysis.comparison.layers import Layer
+from kfac_analysis.comparison.layers import INPUTS, OUTPUTS, Layer
 from kfac_analysis.comparison.measures import damped
 from kfac_analysis.comparison.site import GGN, HESSIAN, Site
-from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS
 
 BLOCK_DIAGONAL, BEST_KRONECKER, EXACT_FACTORS = "block diagonal", "best Kronecker", "exact factors"
 HESSIAN_FACTORS, EXACT_STATISTICS, AS_IT_IS = "Hessian factors", "exact statistics", "as it is"
@@ -40,7 +38,7 @@ def method_stages(
     """The damped stages between the exact factors and the method as it is. `source` is the last exact matrix."""
     if (twin := with_exact_statistics(candidate, site)) is not None:
         yield EXACT_STATISTICS, twin.to_dense()[1]
-    elif candidate.inverse and any(isinstance(block.rule, kf.SecantKronecker) for block, _ in candidate.inverse.blocks):
+    elif candidate.inverse and any(block.rule.learns for block, _ in candidate.inverse.blocks):
 
         def split(layer: Layer) -> Tensor:
             for block, exact in matched(candidate, layer):
@@ -48,10 +46,8 @@ def method_stages(
                     return kronecker(exact[OUTPUTS] + shares[OUTPUTS], exact[INPUTS] + shares[INPUTS])
             return damped(_factored(layer, HESSIAN, source), damping)
 
-        yield (
-            HESSIAN_FACTORS,
-            damped(_assembled(source, layers, lambda layer: _factored(layer, HESSIAN, source)), damping),
-        )
+        plain = _assembled(source, layers, lambda layer: _factored(layer, HESSIAN, source))
+        yield HESSIAN_FACTORS, damped(plain, damping)
         yield EXACT_STATISTICS, _assembled(source, layers, split)
 
 

@@ -29,7 +29,7 @@ def _values(table: Table, column: str) -> Array:
 def history(steps: Table, measures: Table) -> Figure:
     shown = [(steps, ["damping"], "Damping", True)] if len({row.get("damping") for row in steps.rows}) > 1 else []
     if "inverse_largest" in measures.columns:
-        shown.append((measures, ["inverse_smallest", "inverse_largest"], "Eigenvalue bounds of P", True))
+        shown.append((measures, ["inverse_smallest", "inverse_largest"], "Preconditioner's eigenvalues", True))
     shown += [(measures, [column], *how) for column, how in _MEASURES.items() if column in measures.columns]
     columns = 2 if len(shown) == 4 else max(1, min(3, len(shown)))
     rows = max(1, ceil(len(shown) / columns))
@@ -39,7 +39,8 @@ def history(steps: Table, measures: Table) -> Figure:
             panel.plot(
                 table.column("step"), _values(table, name), color="#0072B2", marker="." if table is measures else ""
             )
-        panel.set_title(title)
+        indirect = "matrix_of" in table.columns and names[0] in ("frobenius_scaled", "condition")
+        panel.set_title(title + "\n(preconditioner alone)" * indirect)
         if log and panel.dataLim.ymin >= 0 < panel.dataLim.ymax:
             logarithmic(panel, "y")
         else:

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from kfac_analysis.checks import count
+from kfac_analysis.errors import InputError
 from kfac_analysis.problems import Examples, Problem
 from kfac_analysis.problems.autoencoders import half_squared_error
 from kfac_analysis.reporting.estimate import Array
-from kfac_family.core import settings
 
 
 class WeightedLinear(nn.Module):
@@ -42,10 +43,10 @@ def quadratic(
     equally between the sides. The eigenvalues of K^-1 H range from 1 - mismatch to 1 + mismatch. The Hessian H
     is a Kronecker product if and only if `mismatch` is 0.
     """
-    settings.number("condition", condition, 1)
-    settings.fraction("mismatch", mismatch)
-    inputs, outputs = settings.count("inputs", inputs, 2), settings.count("outputs", outputs, 2)
-    half = settings.count("examples", examples, 2 * inputs) // 2
+    if not (1 <= condition < np.inf and 0 <= mismatch < 1):
+        raise InputError(f"condition must lie in [1, inf) and mismatch in [0, 1), not {condition!r} and {mismatch!r}.")
+    inputs, outputs = count("inputs", inputs, 2), count("outputs", outputs, 2)
+    half = count("examples", examples, 2 * inputs) // 2
     random = np.random.default_rng(0)
 
     def orthonormal(rows: int, columns: int) -> Array:

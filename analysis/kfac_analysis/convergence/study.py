@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 
 import kfac_family as kf
-from kfac_analysis.checks import checking
+from kfac_analysis.checks import count
 from kfac_analysis.comparison.candidates import Method, Methods, labelled
 from kfac_analysis.convergence import figures
 from kfac_analysis.convergence.defaults import SEEDS, STEPS
@@ -23,7 +23,7 @@ from kfac_analysis.reporting.table import Row, Table
 from kfac_analysis.training.methods import Method as TrainingMethod
 from kfac_analysis.training.settings import Settings
 from kfac_analysis.training.trainer import DivergenceError, Trainer, own_random_numbers
-from kfac_family.core import settings
+from kfac_layers import UnknownNameError
 
 LEVEL = 0.95
 EXAMPLES_AT_ONCE = 1024
@@ -59,12 +59,11 @@ def study(
         learning_rates: For some methods, the rates to choose from on each problem, by a run from one more seed.
     """
     named, grids = labelled(methods), learning_rates or {}
-    with checking():
-        steps, seeds = settings.count("steps", steps), settings.count("seeds", seeds)
+    steps, seeds = count("steps", steps), count("seeds", seeds)
     if given := [name for name, method in named.items() if isinstance(method, torch.optim.Optimizer)]:
         raise TypeError(f"A study builds its own optimizers: give a name or a function in place of {given[0]}.")
-    for name in grids:
-        settings.choice("method", name, named)
+    for name in grids.keys() - named.keys():
+        raise UnknownNameError("method", name, named)
     optima = {label: optimum[label] if isinstance(optimum, Mapping) else optimum for label in problems}
     rates: list[Row] = []
     curves: list[Row] = []

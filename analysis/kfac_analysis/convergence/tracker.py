@@ -7,21 +7,18 @@ from types import TracebackType
 from typing import Any, Self
 
 import torch
-from torch import Tensor
 
 import kfac_family as kf
+from kfac_analysis.checks import count
 from kfac_analysis.comparison.compare import Options, measure
 from kfac_analysis.comparison.defaults import MAX_BYTES, PROBES
+from kfac_analysis.comparison.figures import MATRIX_OF_NOTE
 from kfac_analysis.comparison.inverse import BlockInverse, in_float64
 from kfac_analysis.comparison.layers import layer_names
+from kfac_analysis.comparison.site import Closures
 from kfac_analysis.convergence import figures
 from kfac_analysis.reporting.report import Report
 from kfac_analysis.reporting.table import Row, Table
-from kfac_family.core import settings
-from kfac_family.curvature.approximations.rule import OUTPUTS
-from kfac_family.curvature.estimation.block import Block
-from kfac_family.objective.batch import Closures, as_chunks
-from kfac_layers import Layout
 
 # The diagnostics that count secant pairs.
 _STAGES = {
@@ -55,14 +52,15 @@ class Tracker:
         probes: int = PROBES,
         max_bytes: float = MAX_BYTES,
     ) -> None:
-        self.optimizer = settings.instance("The tracked optimizer", optimizer, kf.SecondOrder)
-        self.every = settings.count("every", every)
+        if not isinstance(optimizer, kf.SecondOrder):
+            raise TypeError(f"The tracked optimizer must be an instance of SecondOrder, not {optimizer!r}.")
+        self.optimizer, self.every = optimizer, count("every", every)
         self._options = Options(reference, damping, matrix_free, probes, max_bytes)
-        self._chunks = None if closure is None else list(as_chunks(closure))
+        self._chunks = None if closure is None else list(kf.as_chunks(closure))
         if self._chunks:
             self._options.check_size(optimizer.wrapped.parameters.values(), 0)
         self._rows: dict[str, list[Row]] = {"steps": [], "measures": [], "bounds": [], "pairs": []}
-        self._before: dict[Layout, tuple[Tensor, object]] = {}
+        self._before: dict[kf.Layout, Any] = {}
         self._earlier_events = self._events()
         self._hooks = [optimizer.register_step_pre_hook(self._pre), optimizer.register_step_post_hook(self._post)]
 
@@ -76,7 +74,7 @@ class Tracker:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _blocks(self) -> dict[str, Block]:
+    def _blocks(self) -> dict[str, kf.Block]:
         blocks = list(self.optimizer.preconditioner.blocks) if self.optimizer.preconditioner else []
         return dict(zip(layer_names([block.layout for block in blocks]), blocks, strict=True))
 
@@ -85,11 +83,7 @@ class Tracker:
 
     def _pre(self, *_: Any) -> None:
         # Tensors of state are replaced and never changed, so a reference keeps the old H.
-        self._before = {
-            block.layout: (block.rule.learnt[OUTPUTS], block.rule.last_pairs)
-            for block in self._blocks().values()
-            if isinstance(block.rule, kf.SecantKronecker) and block.rule.learnt
-        }
+        self._before = {block.layout: block.rule.secant_state() for block in self._blocks().values()}
 
     def _post(self, *_: Any) -> None:
         diagnostics, step = self.optimizer.diagnostics, self.optimizer.recipe.steps
@@ -107,7 +101,7 @@ class Tracker:
         bounds = list(self._bounds(list(blocks)))
         self._rows["bounds"] += [{"step": step} | row for row in bounds]
         row: Row = {"step": step}
-        if bounds:
+        if bounds and len(bounds) == sum(block.factorised for block in blocks.values()):  # or P is no matrix
             row |= {
                 "inverse_smallest": min(each["smallest"] for each in bounds),
                 "inverse_largest": max(each["largest"] for each in bounds),
@@ -121,21 +115,19 @@ class Tracker:
         if self.optimizer.preconditioner is not None:
             device = self.optimizer.wrapped.like().device
             for name, block in zip(names, in_float64(self.optimizer.preconditioner).blocks, strict=True):
-                if block.factorised:
-                    smallest, largest = BlockInverse(block.rule, device).extremes()
+                if block.factorised and (inverse := BlockInverse(block.rule, device)).is_linear():
+                    smallest, largest = inverse.extremes()
                     yield {"layer": name, "smallest": smallest, "largest": largest}
 
-    def _pairs(self, block: Block) -> Iterator[Row]:
+    def _pairs(self, block: kf.Block) -> Iterator[Row]:
         """y'Hy / s'y and s's / s'y, whose bounds limit how much one update can change H."""
-        rule = block.rule
-        if not isinstance(rule, kf.SecantKronecker) or rule.last_pairs is None:
-            return
-        inverse, earlier = self._before.get(block.layout) or (rule.outputs.initial(rule.last_pairs[0].s), None)
-        if rule.last_pairs is earlier:
+        pairs, _ = block.rule.secant_state()
+        earlier, inverse_times = self._before.get(block.layout, ((), torch.clone))  # a new block starts from H = I
+        if not pairs or pairs is earlier:
             return
         ratios = []
-        for s, y in rule.last_pairs:
-            ratios += [y.mT @ rule.outputs.solve(inverse, y) / (s.mT @ y), s.mT @ s / (s.mT @ y)]
+        for s, y in pairs:
+            ratios += [y.mT @ inverse_times(y) / (s.mT @ y), s.mT @ s / (s.mT @ y)]
         names = ("measured_yHy/sy", "measured_ss/sy", "repaired_yHy/sy", "repaired_ss/sy")
         for group, values in enumerate(torch.cat(ratios, dim=2)[:, 0].tolist()):
             yield {"group": group} | dict(zip(names, values, strict=True))
@@ -151,13 +143,13 @@ class Tracker:
         }
         shortened = sum(row["step_scale"] < 1 for row in steps)
         of_steps = {"step shortened": shortened, "step rejected": total("rejected"), "step skipped": total("skipped")}
-        counts |= {stage: (count, len(steps)) for stage, count in of_steps.items()}
-        for stage, (count, occasions) in counts.items():
-            yield {"stage": stage, "fired": count, "of": occasions} | (
-                {"share": count / occasions} if occasions else {}
+        counts |= {stage: (fired, len(steps)) for stage, fired in of_steps.items()}
+        for stage, (fired, occasions) in counts.items():
+            yield {"stage": stage, "fired": fired, "of": occasions} | (
+                {"share": fired / occasions} if occasions else {}
             )
-        for event, count in (self._events() - self._earlier_events).items():
-            yield {"stage": f"factorisation {event}", "fired": count}
+        for event, fired in (self._events() - self._earlier_events).items():
+            yield {"stage": f"factorisation {event}", "fired": fired}
 
     def report(self) -> Report:
         """What has been recorded so far."""
@@ -165,10 +157,11 @@ class Tracker:
             "measures": Table(
                 "After every so many steps",
                 list(self._rows["measures"]),
-                "inverse_ are eigenvalues of P. The other columns are those of compare.",
+                "inverse_ are eigenvalues of the preconditioner, before any solver. The other columns are those of "
+                "compare." + MATRIX_OF_NOTE * any("matrix_of" in row for row in self._rows["measures"]),
             ),
             "stages": Table("How often each damping stage fired", list(self._stage_rows())),
-            "bounds": Table("Eigenvalue bounds of each block of P", list(self._rows["bounds"])),
+            "bounds": Table("Eigenvalue bounds of each block of the preconditioner", list(self._rows["bounds"])),
             "pairs": Table("Secant pairs, against the H that they update", list(self._rows["pairs"])),
             "steps": Table("The optimizer's diagnostics", list(self._rows["steps"])),
         }

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kfac_analysis.errors import InputError
-from kfac_layers.registry import UnknownNameError, canonical
+from kfac_layers import UnknownNameError, canonical
 
 MAX_BYTES = 100_000
 _HINTS = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from kfac_analysis.experiments.document import Node
 from kfac_analysis.training.naming import PART, part_builder, spelling_for
-from kfac_layers.registry import canonical
+from kfac_layers import canonical
 
 
 def keyword_entries(entries: dict[str, Node], builder: Callable[..., Any]) -> dict[str, Node]:

@@ -15,7 +15,7 @@ from kfac_analysis.training.methods import builder_of
 from kfac_analysis.training.naming import imported, is_import_path, normalised
 from kfac_analysis.training.result import LOSSES
 from kfac_analysis.training.settings import BUDGETS, DTYPES, OBJECTIVE, SCHEDULES, Settings
-from kfac_layers.registry import canonical
+from kfac_layers import canonical
 
 MAX_REPEATS = 1000  # of trials, and of seeds
 MAX_RUNS = 10_000  # in all

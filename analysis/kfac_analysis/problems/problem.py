@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kfac_analysis.errors import InputError
-from kfac_layers.registry import Registry
+from kfac_layers import Registry
 
 
 @dataclass(frozen=True)

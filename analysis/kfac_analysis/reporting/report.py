@@ -14,7 +14,7 @@ from kfac_analysis.atomic import replacing, write_text
 from kfac_analysis.reporting.style import paper_style
 from kfac_analysis.reporting.table import Table, markdown_text
 from kfac_analysis.stored import write_json
-from kfac_layers.registry import UnknownNameError
+from kfac_layers import UnknownNameError
 
 
 @dataclass(repr=False)

@@ -14,7 +14,7 @@ from kfac_analysis.training.naming import imported, is_built_in, is_import_path,
 from kfac_analysis.training.penalty import Penalty
 from kfac_analysis.training.settings import Settings
 from kfac_family import METHODS as METHODS
-from kfac_layers.registry import UnknownNameError, canonical
+from kfac_layers import UnknownNameError, canonical
 
 NEWTON_SHARE = 0.05
 # Not in the registry, where every entry can be built from a model alone.

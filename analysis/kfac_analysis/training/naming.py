@@ -13,7 +13,7 @@ from typing import Any, Unpack, get_args, get_origin
 import kfac_family as kf
 from kfac_analysis.errors import InputError
 from kfac_analysis.training.baselines import PASSED_TO
-from kfac_layers.registry import UnknownNameError, canonical
+from kfac_layers import UnknownNameError, canonical
 
 PART = "part"
 

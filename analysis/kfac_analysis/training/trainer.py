@@ -16,7 +16,6 @@ from kfac_analysis.problems import Examples, Problem
 from kfac_analysis.training.methods import Method
 from kfac_analysis.training.result import Row
 from kfac_analysis.training.settings import Settings
-from kfac_family.core.precision import off_mps
 
 
 class DivergenceError(ArithmeticError):
@@ -153,7 +152,7 @@ class Trainer:
 
     def mean_loss(self, examples: Examples, at_once: int) -> float:
         chunks = examples.split(max(self.batch_size, at_once))
-        return float(sum(off_mps(self.closure(chunk)()).double() * len(chunk) for chunk in chunks)) / len(examples)
+        return sum(float(self.closure(chunk)()) * len(chunk) for chunk in chunks) / len(examples)
 
     def state_dict(self) -> dict[str, Any]:
         return {
