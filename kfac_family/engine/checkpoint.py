@@ -8,6 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from kfac_family.core.part import CheckpointError
 from kfac_family.engine.migrations import from_version_1
+from kfac_family.engine.packing import pack, unpack
 from kfac_family.engine.runner import ClosureRunner
 
 KEY = "kfac_family"
@@ -21,51 +22,61 @@ that with the last trainable parameter's, if that parameter is now frozen."""
 def add_to(state_dict: dict[str, Any], runner: ClosureRunner) -> None:
     """Put it all in one parameter's `state`, and a blank in the others'.
 
-    torch.distributed.checkpoint keeps only `state` and `param_groups`, wants an entry for each trainable parameter,
-    and loads into the tensors of a new optimizer, which has none yet. It takes a tuple whole.
+    torch.distributed.checkpoint keeps only `state` and `param_groups`, and wants an entry for each trainable parameter.
+    It loads into the tensors of a new optimizer, which has none yet, but it takes a tuple whole.
     """
     recipe = runner.recipe.state()
-    own = {"version": VERSION, "method": runner.method, "groups": _groups(runner), "size": _size(recipe)}
-    parameters = [runner.wrapped.parameters[name] for names in runner.names for name in names]
+    text, tensors = pack({"method": runner.method, "groups": _groups(runner), "size": _size(recipe), "recipe": recipe})
+    whole = {"description": text, "tensors": (tensors | {"device": runner.wrapped.like()},)}
+    trainable = [runner.wrapped.parameters[name].requires_grad for names in runner.names for name in names]
     indices = [index for group in state_dict["param_groups"] for index in group["params"]]
-    _, holder = max(zip((each.requires_grad for each in parameters), indices, strict=True))
+    _, holder = max(zip(trainable, indices, strict=True))
     for index in indices:
-        blob = (own | {"recipe": recipe},) if index == holder else ()
-        state_dict["state"][index] = state_dict["state"].get(index, {}) | {KEY: blob}
+        own = {"version": VERSION, "description": "", "tensors": ()} | (whole if index == holder else {})
+        state_dict["state"][index] = state_dict["state"].get(index, {}) | {KEY: own}
+
+
+def read(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """The library's own part of a `state_dict()` of any version, as nested tensors and plain values."""
+    entries = (entry[KEY] for entry in state_dict.get("state", {}).values() if KEY in entry)
+    own = state_dict.get(KEY) or next(
+        (each for each in entries if each["version"] != VERSION or each["description"]), None
+    )
+    if own is None:
+        raise CheckpointError(NO_STATE)
+    if own["version"] not in range(1, VERSION + 1):
+        raise CheckpointError(
+            f"The checkpoint has format version {own['version']}, and this release reads versions up to {VERSION}. "
+            "Upgrade kfac-family."
+        )
+    try:
+        stored = own if own["version"] == 1 else unpack(own["description"], *own["tensors"])
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CheckpointError(f"The checkpoint is incomplete or damaged: {error}.") from error
+    if (size := _size(stored["recipe"])) != stored["size"]:
+        raise CheckpointError(f"The checkpoint is incomplete or damaged: it has {size} values, not {stored['size']}.")
+    return {**stored, "recipe": from_version_1(stored["recipe"])} if own["version"] == 1 else stored
 
 
 def load_from(state_dict: dict[str, Any], runner: ClosureRunner) -> dict[str, Any]:
     """Load the parts, and return what is left for torch, which would cast their state to the parameters' dtype."""
-    entries = state_dict.get("state", {})
-    held = (
-        [state_dict[KEY]] if KEY in state_dict else [each for entry in entries.values() for each in entry.get(KEY, ())]
-    )
-    if not held:
-        raise CheckpointError(NO_STATE)
-    stored, like = held[0], runner.wrapped.like()
+    stored, like = read(state_dict), runner.wrapped.like()
 
     def place(tensor: Tensor) -> Tensor:
         return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None, copy=True)
 
     _refuse_misfit(stored, runner)
     try:
-        runner.recipe.load(from_version_1(stored["recipe"]) if stored["version"] == 1 else stored["recipe"], place)
+        runner.recipe.load(stored["recipe"], place)
     except CheckpointError as error:
         raise CheckpointError(f"{error} It was saved by {stored['method']}, and this is {runner.method}.") from None
-    groups = state_dict["param_groups"]
+    entries, groups = state_dict["state"], state_dict["param_groups"]
     indices = (index for group in groups for index in group["params"])
     others = {index: {name: each for name, each in entries.get(index, {}).items() if name != KEY} for index in indices}
     return {"state": others, "param_groups": groups}
 
 
 def _refuse_misfit(stored: Mapping[str, Any], runner: ClosureRunner) -> None:
-    if stored["version"] not in range(1, VERSION + 1):
-        raise CheckpointError(
-            f"The checkpoint has format version {stored['version']}, and this release reads versions up to {VERSION}. "
-            "Upgrade kfac-family."
-        )
-    if (size := _size(stored["recipe"])) != stored["size"]:
-        raise CheckpointError(f"The checkpoint is incomplete or damaged: it has {size} values, not {stored['size']}.")
     both = _groups(runner), stored["groups"]
     ours, theirs = ({name: shape for group in groups for name, shape in group.items()} for groups in both)
     for name in ours | theirs:

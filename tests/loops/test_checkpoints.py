@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import kfac_family as kf
-from kfac_family.engine.checkpoint import KEY, VERSION
+from kfac_family.engine.checkpoint import KEY, VERSION, read
 from loops import stored
 from loops.harness import (
     METHODS,
@@ -96,7 +96,7 @@ def saved_by(method, *args, **options):
 
 def own(state):
     """The library's part of an optimizer's state_dict()."""
-    return state.get(KEY) or next(each for entry in state["state"].values() for each in entry[KEY])
+    return state.get(KEY) or next(entry[KEY] for entry in state["state"].values() if entry[KEY]["description"])
 
 
 def newer(method):
@@ -105,12 +105,14 @@ def newer(method):
     return state
 
 
-def without(*path):
+def without_groups(method):
+    return {"state": saved_by(method)["state"]}
+
+
+def edited(edit):
     def make(method):
-        inner = state = saved_by(method)
-        for key in path[:-1]:
-            inner = own(inner) if key == KEY else inner[key]
-        del inner[path[-1]]
+        entry = own(state := saved_by(method))
+        entry["description"] = edit(entry["description"])
         return state
 
     return make
@@ -129,10 +131,11 @@ def by_layer(model):
         (lambda method: saved_by(method, groups=by_layer), "other parameter groups"),
         (lambda method: torch.optim.Adam(wider().parameters()).state_dict(), "not the state_dict"),
         (newer, f"format version {VERSION + 1}"),
-        (without(KEY, "recipe", "settings", "damping", "settings", "value"), "incomplete"),
-        (without("param_groups"), "incomplete.*param_groups"),
+        (edited(lambda text: text.replace('"value":', '"other":')), "incomplete"),
+        (edited(lambda text: text[:-9]), "incomplete or damaged"),
+        (without_groups, "incomplete.*param_groups"),
     ],
-    ids=["model", "method", "groups", "adam", "newer", "lost value", "lost groups"],
+    ids=["model", "method", "groups", "adam", "newer", "lost value", "cut short", "lost groups"],
 )
 def test_a_misfit_is_named_and_changes_nothing(method, make, message):
     run = Run(method).train([1])
@@ -153,6 +156,14 @@ def test_no_other_recipe_accepts_the_checkpoint_and_then_strays(method):
             assert other != method
         else:
             assert torch.equal(run.train([1]).weights, expected)
+
+
+@pytest.mark.parametrize("damage", [dict.pop, lambda tensors, name: tensors.update({name: tensors[name][..., 1:]})])
+def test_a_lost_or_cut_tensor_is_noticed(damage):
+    (held,) = own(state := saved_by("kfac"))["tensors"]
+    damage(held, next(name for name in held if name.endswith("inputs")))
+    with pytest.raises(kf.CheckpointError, match="incomplete"):
+        Run("kfac").optimizer.load_state_dict(state)
 
 
 def test_a_truncated_file_never_reaches_the_optimizer(tmp_path):
@@ -181,7 +192,7 @@ def test_a_stored_checkpoint_loads_whole_and_resumes(method, saved):
 
 def _attributes(state):
     """The paths of the parts' own attributes, which unlike the contents of their dicts depend on no setting."""
-    paths = leaves(state)
+    paths = leaves(read(state["optimizer"]))
     parts = {path.removesuffix("__part__") for path in paths if path.endswith("__part__")}
     return {
         part + "/".join(path.removeprefix(part).split("/")[:2])

@@ -39,7 +39,7 @@ def test_every_stored_tensor_is_loaded(name):
     lost = [
         path
         for path, leaf in leaves(STORED[name]["state"]["optimizer"]).items()
-        if isinstance(leaf, torch.Tensor) and not any(torch.equal(leaf, tensor) for tensor in kept)
+        if isinstance(leaf, torch.Tensor) and not any(torch.equal(torch.atleast_1d(leaf), each) for each in kept)
     ]
     assert lost == []
 
