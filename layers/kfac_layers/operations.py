@@ -1,12 +1,12 @@
 """Kinds of operation, by the names that autograd gives them.
 
-One that is missing from these lists counts as curved, and as a layer if it takes weights.
+One that is missing from these lists counts as curved, as a layer if it takes weights, and as hiding any sum below it.
 """
 
 from collections import deque
 from collections.abc import Callable
 
-from kfac_layers.graph import Node, operation, shape_of
+from kfac_layers.graph import Edge, Node, operation, shape_of
 from kfac_layers.outputs import is_returned
 
 # These only pick or move entries:
@@ -35,6 +35,11 @@ LOG_NORMALISERS = frozenset({"LogSoftmax", "Logsumexp", "LogSigmoid"})
 NORMALISERS = frozenset({"Softmax", "Sigmoid"})
 LOGARITHMS = frozenset({"Log", "Log10", "Log1P", "Log2", "Xlogy"})
 GUARDS = frozenset({"Clamp", "ClampMin", "Div", "Where"})  # as probabilities are kept in range, or chosen
+VIEWS = frozenset({"Reshape", "ReshapeAlias", "UnsafeView", "View"})
+# A sum over the results of these counts each entry of the operands once:
+TRANSPARENT = VIEWS | {"Add", "Alias", "Clone", "Neg", "Rsub", "Squeeze", "Stack", "Sub", "ToCopy", "Unsqueeze"}
+MASKS = frozenset({"MaskedFill", "Mul", "Where"})
+UNREDUCED, MEAN = 0, 1  # how autograd stores a loss function's reduction
 
 
 def reads_examples(root: Node) -> bool:
@@ -52,6 +57,20 @@ def reads_examples(root: Node) -> bool:
 
 def normalises(node: Node) -> bool:
     return operation(node) in NORMALISERS | LOG_NORMALISERS
+
+
+def is_loss(node: Node) -> bool:
+    return hasattr(node, "_saved_reduction")
+
+
+def is_mean(node: Node) -> bool:
+    return operation(node) == "Mean" or getattr(node, "_saved_reduction", None) == MEAN
+
+
+def reduced_count(node: Node, operand: Edge) -> float:
+    """How many of the operand's entries go into each result. Labels count by their weights, as torch counts them."""
+    entries = shape_of(operand).numel() / max(1, shape_of((node, 0)).numel())
+    return float(getattr(node, "_saved_total_weight", entries))
 
 
 def brings_in_examples(node: Node, varies: Callable[[Node], bool]) -> bool:

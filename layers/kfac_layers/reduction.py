@@ -10,15 +10,11 @@ import torch
 from torch import Tensor
 
 from kfac_layers.counts import ORIGIN, TIME_FIRST, TORCH_MEAN, Origin
-from kfac_layers.graph import notes_on, operation, reduced_axes, shape_of
-from kfac_layers.operations import reads_examples
+from kfac_layers.graph import Edge, Node, notes_on, operands_of, operation, reduced_axes, shape_of, signed
+from kfac_layers.operations import MASKS, TRANSPARENT, UNREDUCED, VIEWS, is_loss, is_mean, reads_examples, reduced_count
 
 _DECLARED = "kfac_layers.declared"
-_RESHAPING = ("View", "Reshape", "ReshapeAlias", "UnsafeView")
-_TRANSPARENT = ("Add", "Sub", "Rsub", "Neg", "Clone", "Alias", "Stack", "Squeeze", "Unsqueeze", "ToCopy", *_RESHAPING)
 _HANDING_ON = ("_DDPSinkBackward", "BackwardHookFunctionBackward")  # each input to the result of its number
-_MASKING = ("Mul", "Where", "MaskedFill")
-_NONE, _MEAN = 0, 1  # how autograd stores a loss's reduction
 
 
 def as_mean(loss: Tensor, count: float | Tensor) -> Tensor:
@@ -69,7 +65,7 @@ class _Constant(NamedTuple):
 class _Path(NamedTuple):
     """What lies between the loss and a node."""
 
-    node: Any
+    node: Node
     output: int = 0  # which of its results
     branch: Any = None  # the first reduction on the way, and the divisor above it
     divisor: float = 1.0
@@ -88,12 +84,6 @@ class _Path(NamedTuple):
     @property
     def reduced(self) -> bool:
         return self.branch is not None
-
-
-def _leading(root: _Path) -> Reduction:
-    """The summand that speaks for the data: no penalty, and one of torch's own loss functions if there is one."""
-    found = _read(root, declared=False)
-    return min(found, key=lambda each: (each[1].penalty, not _is_loss(each[0].node)))[1] if found else Reduction()
 
 
 def summands_of(loss: Tensor, looped_over: Container[float]) -> list[Reduction]:
@@ -137,7 +127,7 @@ def _walk(root: _Path, declared: bool) -> Iterator[tuple[_Path, Reduction]]:
         seen.add(key)
         if declared and _DECLARED in node.metadata:
             count = node.metadata[_DECLARED]
-            yield path, Reduction(1.0, _leading(_Path(node)).terms or 1.0) if count is None else _mean_over(count)
+            yield path, _sum_at(node) if count is None else _mean_over(count)
             continue
         constant = _constant(node)
         if constant == 0:
@@ -155,10 +145,16 @@ def _mean_over(count: float) -> Reduction:
     return Reduction(count, count, count)
 
 
-def _through(path: _Path, constant: float | None) -> tuple[_Path, list[tuple[Any, int]]]:
+def _sum_at(node: Node) -> Reduction:
+    """One summand speaks for its terms: no penalty, and one of torch's own loss functions if there is one."""
+    found = sorted(_read(_Path(node), declared=False), key=lambda each: (each[1].penalty, not is_loss(each[0].node)))
+    return Reduction(terms=found[0][1].terms or 1.0) if found else Reduction()
+
+
+def _through(path: _Path, constant: float | None) -> tuple[_Path, list[Edge]]:
     """Take in what the node itself does. Return the nodes below it in which the loss is linear."""
     node, name = path.node, operation(path.node)
-    if not (below := _children(node)):
+    if not (below := operands_of(node)):
         return path, []
     if type(node).__name__ in _HANDING_ON:
         return path, [edge for edge in node.next_functions[path.output :][:1] if edge[0] is not None]
@@ -170,67 +166,64 @@ def _through(path: _Path, constant: float | None) -> tuple[_Path, list[tuple[Any
             return path._replace(size=path.size * ratio, mean=True) if counts else path, below
         origin = node.metadata.get(ORIGIN, Origin())
         return path._replace(constants=(*path.constants, _Constant(ratio, name == "Div", origin))), below
-    if _is_loss(node):
-        if node._saved_reduction != _NONE:
+    if is_loss(node):
+        if node._saved_reduction != UNREDUCED:
             path = _reduced(path, node)
         return path._replace(kept=path.kept + _labels(node)) if not path.mean else path, []
     if name in ("Mean", "Sum", "Nansum"):
-        return _reduced(path, node) if shape_of(_children(node)[0]) else path, below
+        return _reduced(path, node) if shape_of(below[0]) else path, below
     if name == "Dot" and not path.reduced:
         totals = tuple(float(each.sum()) for each in _fixed_operands(node))
         return _reduced(path, node)._replace(kept=totals, normalised=_among(1, totals)), []
     if name == "Pow" and not path.reduced and getattr(below[0][0], "_saved_ord", nan) == node._saved_exponent:
         return _reduced(path, below[0][0]), []
-    if name == "Stack" and not shape_of(_children(node)[0]):  # of the loss's terms, or of single examples
+    if name == "Stack" and not shape_of(below[0]):  # of the loss's terms, or of single examples
         doubt = path.in_doubt or path.mean
         return path._replace(terms=1.0, size=1.0, counts=(), branch=None, mean=False, in_doubt=doubt), below
     if name in ("Mul", "Div") and len(below) == 2:  # a learned weight leaves the loss linear in the other factor
         data = [edge for edge in below if reads_examples(edge[0])]
         return path, data if len(data) == 1 and (name == "Mul" or data[0] is below[0]) else []
-    if name in _MASKING:
+    if name in MASKS:
         return path if path.mean else _masked(path), below
-    return path, below if name in _TRANSPARENT else []
+    return path, below if name in TRANSPARENT else []
 
 
-def _reduced(path: _Path, node: Any) -> _Path:
-    shape = shape_of(_children(node)[0])
-    count = float(getattr(node, "_saved_total_weight", prod(shape) / max(1, prod(shape_of((node, 0))))))
-    is_mean = operation(node) == "Mean" or (_is_loss(node) and node._saved_reduction == _MEAN)
+def _reduced(path: _Path, node: Node) -> _Path:
+    operand = operands_of(node)[0]
+    shape, count, averages = shape_of(operand), reduced_count(node, operand), is_mean(node)
     over_examples = not shape or 0 in reduced_axes(node)  # they lie along the first axis
     repeats = path.terms / (path.size or 1.0)  # of the sums above this node
-    scale, branch = count if is_mean else 1, path.branch or (node, path.divisor)
+    scale, branch = count if averages else 1, path.branch or (node, path.divisor)
     path = path._replace(divisor=path.divisor * scale, size=path.size * scale, terms=path.terms * count, branch=branch)
     if not over_examples:
-        may_be_time = TIME_FIRST in node.metadata or operation(_children(node)[0][0]) == "Stack"
-        return path._replace(in_doubt=True) if may_be_time and is_mean != path.mean else path
-    if is_mean:
+        may_be_time = TIME_FIRST in node.metadata or operation(operand[0]) == "Stack"
+        return path._replace(in_doubt=True) if may_be_time and averages != path.mean else path
+    if averages:
         return path._replace(mean=True, in_doubt=False, repeats=repeats, counts=(count, *shape[:1]))
     counts = (count, *accumulate(shape, mul), prod(shape[:1]) * prod(shape[2:]))
     # In `losses.sum(0).mean()`, either axis could be that of the examples.
     mean = path.mean and path.in_torch_mean
     return path._replace(
-        counts=counts, hints=(_unflattened(node),), mean=mean, in_doubt=path.in_doubt or path.mean > mean
+        counts=counts, hints=(_unflattened(operand),), mean=mean, in_doubt=path.in_doubt or path.mean > mean
     )
 
 
-def _unflattened(node: Any) -> float:
-    """The number of sequences, if the rows that the node reduces are their tokens."""
-    edge = _children(node)[0]
+def _unflattened(edge: Edge) -> float:
+    """The number of sequences, if the tensor's rows are their tokens."""
     rows = shape_of(edge)[:1]
-    while (children := _children(edge[0])) and (shape := shape_of(children[0])):
+    while (children := operands_of(edge[0])) and (shape := shape_of(children[0])):
         if shape[:1] != rows:
-            return shape[0] if operation(edge[0]) in _RESHAPING else 0
+            return shape[0] if operation(edge[0]) in VIEWS else 0
         edge = children[0]
     return 0
 
 
-def _labels(node: Any) -> tuple[float, ...]:
+def _labels(node: Node) -> tuple[float, ...]:
     if not hasattr(node, "_saved_ignore_index"):
         return ()
-    if node._saved_reduction != _NONE:
+    if node._saved_reduction != UNREDUCED:
         return (float(node._saved_total_weight),)
-    ignored = node._saved_ignore_index
-    return (float((node._saved_target != (ignored - 2**64 if ignored >= 2**63 else ignored)).sum()),)
+    return (float((node._saved_target != signed(node._saved_ignore_index)).sum()),)
 
 
 def _masked(path: _Path) -> _Path:
@@ -266,16 +259,8 @@ def _conclude(path: _Path) -> Reduction:
     if mean and not path.mean:  # one constant is the count, so the others are in doubt only if they read it too
         others = [each.origin.lengths for each in path.constants if each.origin.lengths]
         doubts = [named] if sum(_among(named, lengths) for lengths in others) > 1 else []
-    return Reduction(
-        path.divisor,
-        path.terms,
-        size if mean else 0.0,
-        path.repeats,
-        named,
-        (*path.hints, *counts),
-        tuple(doubts),
-        path.reduced,
-    )
+    size, ways = size if mean else 0.0, (*path.hints, *counts)
+    return Reduction(path.divisor, path.terms, size, path.repeats, named, ways, tuple(doubts), additive=path.reduced)
 
 
 def _is_multiple(ratio: float, length: float, counts: Sequence[float]) -> bool:
@@ -289,7 +274,7 @@ def _among(value: float, others: Sequence[float]) -> bool:
     return any(isclose(value, other, rel_tol=1e-6) for other in others)
 
 
-def _masks(node: Any) -> list[Tensor]:
+def _masks(node: Node) -> list[Tensor]:
     if operation(node) == "Mul":
         return _fixed_operands(node)
     if operation(node) == "MaskedFill":
@@ -298,30 +283,22 @@ def _masks(node: Any) -> list[Tensor]:
     return [] if when_true and when_false else [node._saved_condition == when_true]
 
 
-def _constant(node: Any) -> float | None:
+def _constant(node: Node) -> float | None:
     """The size of the fixed number by which the node multiplies or divides, if that is what it does."""
     name = operation(node)
-    if name not in ("Mul", "Div") or len(_children(node)) > 1 or (name == "Div" and not node.next_functions[0][0]):
+    if name not in ("Mul", "Div") or len(operands_of(node)) > 1 or (name == "Div" and not node.next_functions[0][0]):
         return None
     for operand in _fixed_operands(node):
-        if operand.ndim == 0 or (operand.numel() == 1 and not shape_of(_children(node)[0])):
+        if operand.ndim == 0 or (operand.numel() == 1 and not shape_of(operands_of(node)[0])):
             # `float` fails on a saved Python number under a dispatch mode.
             return abs(float(cast(float, (operand.reshape(()) if operand.ndim else operand).tolist())))
     return None
 
 
-def _fixed_operands(node: Any) -> list[Tensor]:
+def _fixed_operands(node: Node) -> list[Tensor]:
     saved = (getattr(node, name, None) for name in ("_saved_other", "_saved_self", "_saved_tensor"))
     operands = (
         torch.tensor(value, dtype=torch.float64, device="cpu") if isinstance(value, int | float) else value
         for value in saved
     )
     return [operand for operand in operands if operand is not None and not operand.requires_grad]
-
-
-def _is_loss(node: Any) -> bool:
-    return hasattr(node, "_saved_reduction")
-
-
-def _children(node: Any) -> list[tuple[Any, int]]:
-    return [(child, index) for child, index in node.next_functions if child is not None]

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.nn._reduction import get_enum
 
 from kfac_layers.boundary import Boundary
 from kfac_layers.graph import Edge, Node, add_to, notes_on, operation, pull, shape_of
+from kfac_layers.operations import is_mean, reduced_count
 from kfac_layers.outputs import precise
 from kfac_layers.terms import Recognised
 
@@ -131,10 +131,9 @@ def _factor(boundary: Boundary, node: Node, like: Tensor) -> Tensor | float:
             return 1.0
         size = torch.as_tensor(other, dtype=like.dtype, device=like.device).reshape(()).abs()
         return size if name == "Mul" else 1 / size
-    if node in boundary.outputs or (name != "Mean" and getattr(node, "_saved_reduction", None) != get_enum("mean")):
+    if node in boundary.outputs or not is_mean(node):
         return 1.0
-    count = shape_of(boundary.edges(node)[0]).numel() / max(1, shape_of((node, 0)).numel())
-    return 1 / (float(getattr(node, "_saved_total_weight", count)) or 1.0)
+    return 1 / (reduced_count(node, boundary.edges(node)[0]) or 1.0)
 
 
 def softmax_of(node: Node) -> Node:
