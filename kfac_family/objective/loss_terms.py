@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kfac_layers.boundary import Boundary
 from kfac_layers.descent import fall_along_gradient
-from kfac_layers.graph import Edge, Graph, closure, edge_of, joined, pull
+from kfac_layers.graph import Edge, Graph, closure, edge_of, joined, partials, pull
 from kfac_layers.hessians import OutputHessian
 from kfac_layers.outputs import precise
 from kfac_layers.summands import Parts, take_apart
@@ -83,18 +83,14 @@ class LossTerms:
     @cached_property
     def padded(self) -> Tensor | None:
         """Whether the loss masks out some outputs; None if it is known, without stalling a device, that it does not."""
-        masking = zip(self._parts.recognised, self._closed_forms, strict=True) if self._can_mask() else ()
-        weights = [each.hessians[0].summand_weights() for _, each in masking]
+        can_mask = any(term.can_mask for term, _ in self._parts.recognised)
+        weights = [each.hessians[0].summand_weights() for each in self._closed_forms] if can_mask else []
         if self._parts.summands:
-            seeds, outputs = self._unrecognised
-            weights += pull(seeds, outputs, held=outputs)
+            weights += partials(*self._unrecognised).values()
         if not (flags := [(weight == 0).any() for weight in weights if weight is not None]):
             return None
         flag = torch.stack(flags).any()
         return None if flag.is_cpu and not flag else flag
-
-    def _can_mask(self) -> bool:
-        return any(term.can_mask for term, _ in self._parts.recognised)
 
     @cached_property
     def _like(self) -> Tensor:
@@ -115,12 +111,9 @@ class LossTerms:
     def _parts(self) -> Parts:
         root, one, terms = edge_of(self._loss), torch.ones_like(self._loss), self._recognised
         if not self._is_plain:
-            parts = take_apart(self.boundary, root, one, terms)
-        else:
-            weights = zip(terms, pull({root: one}, [term.edge for term in terms]), strict=True)
-            parts = Parts([(term, weight) for term, weight in weights if weight is not None])
-        parts.recognised = [(term, precise(weight)) for term, weight in parts.recognised]
-        return parts
+            return take_apart(self.boundary, root, one, terms)
+        weights = zip(terms, pull({root: one}, [term.edge for term in terms]), strict=True)
+        return Parts([(term, precise(weight)) for term, weight in weights if weight is not None], [])
 
     @cached_property
     def _unrecognised(self) -> tuple[dict[Edge, Tensor], list[Edge]]:

@@ -1,18 +1,20 @@
 """The Hessian of any loss with respect to the model's outputs, found in blocks by automatic differentiation."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kfac_layers.graph import Edge, Seeds, add_to, edge_of, pull, shape_of
+from kfac_layers.graph import Edge, Seeds, add_to, edge_of, partials
 from kfac_layers.hessians import Blockwise, Elementwise, OutputHessian
-from kfac_layers.outputs import Axes, Outputs
+from kfac_layers.outputs import Outputs
 
 NO_SECOND_DERIVATIVE = re.compile("derivative for .* is not implemented|differentiate twice")
+# Ways to see the outputs as rows: by element, last axis, channel, example, first axis, and as a whole.
+ROW_AXES = (slice(0), slice(-1, None), slice(1, 2), slice(1, None), slice(1), slice(None))
 
 Product = Callable[[Tensor], Tensor]
 
@@ -47,10 +49,11 @@ def block_hessian(seeds: Seeds, cuts: Iterable[Sequence[Edge]], budget: Budget, 
 
     Each of the `cuts` holds all that the loss reads of the model.
     """
-    gradient = cache(partial(gradient_by, seeds))
+    gradient = cache(partial(partials, seeds, create_graph=True))
     generator = torch.Generator(like.device).manual_seed(0)
-    candidates = dict.fromkeys(outputs for cut in cuts for outputs in _arrangements(tuple(cut)))
-    for outputs in sorted(filter(budget.allows, candidates), key=lambda outputs: outputs.shape[-1]):
+    ways = dict.fromkeys(Outputs.joining(cut, axes) for cut in cuts for axes in ROW_AXES)
+    candidates = (outputs for outputs in ways if outputs.aligned and outputs.shape.numel() and budget.allows(outputs))
+    for outputs in sorted(candidates, key=lambda outputs: outputs.shape[-1]):
         product = partial(hessian_times, outputs, gradient(outputs.edges))
         trial = torch.randn(outputs.shape, generator=generator, device=like.device, dtype=like.dtype)
         blocks = _blocks(product, trial, torch.finfo(outputs.dtype).eps ** 0.5)
@@ -67,14 +70,10 @@ def block_hessian(seeds: Seeds, cuts: Iterable[Sequence[Edge]], budget: Budget, 
     raise TooLarge(budget)
 
 
-def gradient_by(seeds: Seeds, edges: Sequence[Edge]) -> Sequence[Tensor | None]:
-    """The partial derivatives, ready to be differentiated again."""
-    return pull(seeds, edges, held=edges, create_graph=True)
-
-
-def hessian_times(outputs: Outputs, gradient: Sequence[Tensor | None], vector: Tensor) -> Tensor:
-    parts = zip(gradient, outputs.spread(vector), strict=True)
-    seeds = add_to({}, ((edge_of(g), part) for g, (_, part) in parts if g is not None and g.requires_grad))
+def hessian_times(outputs: Outputs, gradient: Mapping[Edge, Tensor], vector: Tensor) -> Tensor:
+    """`gradient` has the partial derivatives by the outputs, with their graph."""
+    parts = dict(outputs.spread(vector))
+    seeds = add_to({}, ((edge_of(g), parts[edge]) for edge, g in gradient.items() if g.requires_grad))
     try:
         return outputs.gradient(seeds, vector)
     except RuntimeError as error:
@@ -101,11 +100,3 @@ def _blocks(product: Product, trial: Tensor, tolerance: float) -> Tensor | None:
     # Any two rows differ in some binary digit.
     halves = (rows >> digit & 1 == 0 for digit in range(rows.numel().bit_length()))
     return None if mismatch and any(map(leaks, halves)) else blocks
-
-
-def _arrangements(edges: tuple[Edge, ...]) -> Iterator[Outputs]:
-    """Ways to see the outputs as rows: by element, last axis, channel, example, first axis, and as a whole."""
-    for chosen in (slice(0), slice(-1, None), slice(1, 2), slice(1, None), slice(1), slice(None)):
-        axes: tuple[Axes, ...] = tuple(tuple(range(-len(shape_of(edge)), 0)[chosen]) for edge in edges)
-        if (outputs := Outputs(edges, axes)).aligned and outputs.shape.numel():
-            yield outputs

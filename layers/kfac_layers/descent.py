@@ -6,8 +6,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from kfac_layers.block_hessian import NoHessian, gradient_by, hessian_times
-from kfac_layers.graph import Edge, Seeds, shape_of
+from kfac_layers.block_hessian import NoHessian, hessian_times
+from kfac_layers.graph import Edge, Seeds, partials
 from kfac_layers.outputs import Outputs
 
 # A loss that crosses zero can still fall: by at least what moving every output this far would gain.
@@ -20,13 +20,12 @@ def fall_along_gradient(seeds: Seeds, edges: Sequence[Edge], size: Tensor) -> Te
     The fall comes from the second derivative, and so ignores a constant. A nearly linear loss would promise any fall
     at all, so `size` caps it.
     """
-    reached = {edge: g for edge, g in zip(edges, gradient_by(seeds, edges), strict=True) if g is not None}
-    if not reached:
+    if not (reached := partials(seeds, edges, create_graph=True)):
         return torch.zeros_like(size)
-    outputs = Outputs(tuple(reached), tuple(tuple(range(-len(shape_of(edge)), 0)) for edge in reached))
+    outputs = Outputs.joining(reached, slice(None))
     flat = outputs.arrange(*(gradient.detach().to(size) for gradient in reached.values()))
     slope, curvature = flat.square().sum(), torch.zeros_like(size)
     with suppress(NoHessian):
-        curvature = (flat * hessian_times(outputs, list(reached.values()), flat)).sum()
+        curvature = (flat * hessian_times(outputs, reached, flat)).sum()
     limit = torch.maximum(size, LEAST_MOVE * flat.abs().sum())
     return torch.where(curvature > 0, torch.minimum(slope / curvature * slope / 2, limit), limit) * (slope > 0)

@@ -150,5 +150,11 @@ def pull(
             handle.remove()
 
 
+def partials(seeds: Seeds, edges: Sequence[Edge], create_graph: bool = False) -> dict[Edge, Tensor]:
+    """The derivative by each edge that the seeds reach, with the other edges held fixed."""
+    found = zip(edges, pull(seeds, edges, held=edges, create_graph=create_graph), strict=True)
+    return {edge: gradient for edge, gradient in found if gradient is not None}
+
+
 def _no_gradients(gradients: Sequence[Tensor | None]) -> tuple[None, ...]:
     return (None,) * len(gradients)

@@ -1,6 +1,6 @@
 """The model's outputs: where they are in the graph, and how a loss sees them as rows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from kfac_layers.graph import Edge, Node, Seeds, dtype_of, notes_on, pull, shape_of
+from kfac_layers.graph import Edge, Node, Seeds, dtype_of, notes_on, partials, shape_of
 
 RETURNED = "kfac_layers.returned"
 
@@ -60,6 +60,11 @@ class Outputs:
         """Along the last axis. A vector has one output for each example."""
         return cls.along(edge, -1) if len(shape_of(edge)) > 1 else cls.along(edge)
 
+    @classmethod
+    def joining(cls, edges: Collection[Edge], axes: slice) -> "Outputs":
+        """Along the same slice of each tensor's axes."""
+        return cls(tuple(edges), tuple(tuple(range(-len(shape_of(edge)), 0)[axes]) for edge in edges))
+
     @cached_property
     def _splits(self) -> list[tuple[list[int], list[int]]]:
         """For each tensor, the lengths of the axes across the rows and of those along them."""
@@ -100,9 +105,8 @@ class Outputs:
 
     def gradient(self, seeds: Seeds, like: Tensor) -> Tensor:
         """The partial derivative by these outputs, as rows, on the device and in the precision of `like`."""
-        found = pull(seeds, self.edges, held=self.edges)
-        zipped = zip(self.edges, found, strict=True)
-        return self.arrange(*(like.new_zeros(shape_of(edge)) if g is None else g.to(like) for edge, g in zipped))
+        found = partials(seeds, self.edges)
+        return self.arrange(*(found[e].to(like) if e in found else like.new_zeros(shape_of(e)) for e in self.edges))
 
 
 def _moved(tensor: Tensor, source: Axes, destination: Axes) -> Tensor:

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,17 +31,21 @@ class Summand:
     marked: bool
     piecewise_linear: bool
 
+    @property
+    def linear(self) -> bool:
+        return not self.softmaxes and not self.curved
 
-@dataclass
-class Parts:
+
+class Parts(NamedTuple):
     recognised: list[tuple[Recognised, Tensor]]  # each with the loss's derivative by it
-    summands: list[Summand] = field(default_factory=list)
+    summands: list[Summand]
 
 
 def take_apart(boundary: Boundary, root: Edge, seed: Tensor, recognised: Sequence[Recognised]) -> Parts:
     """A marked loss is taken apart in its turn, with the size of the loss's derivative by it as its seed."""
     terms = [term for term in recognised if term.edge[0] in boundary.recognised]
-    marks, parts = {node for node, _ in boundary.marks}, Parts([])
+    marks = {node for node, _ in boundary.marks}
+    summands: list[Summand] = []
     weights: dict[Edge, Tensor] = {}
     pending, top = {root: seed}, root
 
@@ -59,13 +64,12 @@ def take_apart(boundary: Boundary, root: Edge, seed: Tensor, recognised: Sequenc
             seeds = boundary.descend({edge: weight}, passes)
             add_to(closed, [(each, seeds.pop(each)) for each in list(seeds) if not is_open(each[0])])
             seeds = {each: seed for each, seed in seeds.items() if _reads_anything(boundary, each)}
-            parts.summands += _summands(boundary, edge, precise(weight).abs().amax(), seeds, marked) if seeds else []
+            summands += _summands(boundary, edge, precise(weight).abs().amax(), seeds, marked) if seeds else []
         inner = [edge for edge in boundary.marks if edge != top] if closed else []
         found = pull(closed, [*(term.edge for term in terms), *inner], held=inner)
         add_to(weights, zip((term.edge for term in terms), found, strict=False))
         add_to(pending, zip(inner, found[len(terms) :], strict=True))
-    parts.recognised = [(term, weights[term.edge]) for term in terms if term.edge in weights]
-    return parts
+    return Parts([(term, precise(weights[term.edge])) for term in terms if term.edge in weights], summands)
 
 
 def _scalar_sums(boundary: Boundary) -> set[Node]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from kfac_layers.block_hessian import IN_TRAINING, ON_REQUEST, NoHessian, TooLarge, block_hessian
 from kfac_layers.boundary import Boundary
 from kfac_layers.functions import hidden_derivative
-from kfac_layers.graph import Edge, Seeds, closure, joined, operation, pull, reduced_axes
+from kfac_layers.graph import Edge, Seeds, closure, joined, operation, partials, reduced_axes
 from kfac_layers.hessians import Blockwise, Categorical, OutputHessian
 from kfac_layers.outputs import Outputs, precise
 from kfac_layers.summands import Parts, Summand, softmax_of
@@ -36,7 +36,7 @@ class Search:
 
     def curvatures(self, parts: Parts) -> Iterator[Curvature]:
         """Summands that read the same outputs go together, since their sum may be convex where one is not."""
-        linear = [each for each in parts.summands if not each.softmaxes and not each.curved]
+        linear = [each for each in parts.summands if each.linear]
         kinked = [each for each in parts.summands if each.curved and each.piecewise_linear]
         groups = [*([each] for each in kinked), *_overlapping(parts.summands, without={*linear, *kinked})]
         hosts = {edge: group for group in groups for each in group for edge in each.outputs}
@@ -63,9 +63,9 @@ class Search:
                 hessians = []
                 raise Flat("it has no positive curvature on this batch")
         except NoHessian as flaw:
-            bent = [each for each in group if each.curved or each.softmaxes]
+            bent = [each for each in group if not each.linear]
             if len(bent) > 1 and not isinstance(flaw, Flat):
-                yield from self._together([bent[0], *(each for each in group if not (each.curved or each.softmaxes))])
+                yield from self._together([bent[0], *(each for each in group if each.linear)])
                 yield from (curvature for each in bent[1:] for curvature in self._together([each]))
                 return
             source = f"{EMPIRICAL}: {flaw}"
@@ -100,11 +100,9 @@ class Search:
 
     def _empirical(self, group: Sequence[Summand], seeds: Seeds | None = None, as_mean: bool = False) -> Vectors:
         seeds = seeds or joined(each.seeds for each in group)
-        apart = [Outputs.by_example(edge) for edge in self.boundary.region(seeds)[1]]
-        edges = tuple(each.edges[0] for each in apart)
-        gradients = zip(apart, pull(seeds, edges, held=edges), strict=True)
-        reached = {each: precise(gradient) for each, gradient in gradients if gradient is not None}
-        whole = Outputs(tuple(each.edges[0] for each in reached), tuple(each.axes[0] for each in reached))
+        gradients = partials(seeds, self.boundary.region(seeds)[1])
+        reached = {Outputs.by_example(edge): precise(gradient) for edge, gradient in gradients.items()}
+        whole = Outputs(tuple(gradients), tuple(each.axes[0] for each in reached))
         # The heads of one example share its row.
         rows = [(whole, [*reached.values()])] if whole.aligned else [(each, [g]) for each, g in reached.items()]
         vectors = []
