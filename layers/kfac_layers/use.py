@@ -26,6 +26,10 @@ class Columns:
     read: Reader | None = None  # None for a bias, whose input is 1
 
 
+def bias_columns(bias: Tensor | None, groups: int = 1) -> Columns:
+    return Columns(bias, lambda bias: bias.view(groups, -1, 1))
+
+
 @dataclass(frozen=True, eq=False)
 class Use:
     """One application `z = W a` of some parameters, at `examples * positions` rows."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kfac_layers.recorder import Call, Recorder, adapter
-from kfac_layers.use import Columns
+from kfac_layers.use import Columns, bias_columns
 
 PerAxis = int | Sequence[int]
 
@@ -120,8 +120,7 @@ def conv_transpose(
 def _record(
     recorder: Recorder, output: Tensor, kernels: Columns, bias: Tensor | None, groups: int, dims: int
 ) -> Tensor:
-    biases = Columns(bias, lambda bias: bias.view(groups, -1, 1))
-    return recorder.use("conv", output, lambda z: _by_group(z, groups, dims), [kernels, biases])
+    return recorder.use("conv", output, lambda z: _by_group(z, groups, dims), [kernels, bias_columns(bias, groups)])
 
 
 def _by_group(images: Tensor, groups: int, dims: int) -> Tensor:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kfac_layers.recorder import Call, Recorder, adapter
-from kfac_layers.use import Columns
+from kfac_layers.use import Columns, bias_columns
 
 Arrange = Callable[[Tensor], Tensor]
 
@@ -43,7 +43,7 @@ def record_linear(
     inputs = rows(input.detach().to(output.dtype))
     columns = [Columns(weight, lambda weight: weight.view(1, width, -1), lambda examples: inputs[None, examples])]
     if bias is not None and bias.numel() == width and (bias.ndim == 0 or bias.shape[-1] == width):
-        columns.append(Columns(bias, lambda bias: bias.view(1, width, 1)))
+        columns.append(bias_columns(bias))
     return recorder.use("linear", output, lambda z: rows(z)[None], columns)
 
 

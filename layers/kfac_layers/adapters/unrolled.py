@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kfac_layers.recorder import Recorder
-from kfac_layers.use import Columns, Reader
+from kfac_layers.use import Columns, Reader, bias_columns
 
 State = tuple[Tensor, ...]  # (h,), or (h, c)
 Step = Callable[[State], State]
@@ -123,9 +123,9 @@ def lstm(sequences: Sequences, x: Tensor, weights: Weights) -> Step:
 def gru(sequences: Sequences, x: Tensor, weights: Weights) -> Step:
     """The reset gate scales the hidden side alone, so the two sides have different gradients and a block each."""
     projected = F.linear(x.flatten(0, 1), weights.input, weights.input_bias)
-    from_input = iter(sequences.record(projected, [_input_matrix(weights.input, x), _bias(weights.input_bias)]))
+    from_input = iter(sequences.record(projected, [_input_matrix(weights.input, x), bias_columns(weights.input_bias)]))
     bias = projected.new_zeros(len(weights.hidden)) if weights.hidden_bias is None else weights.hidden_bias
-    from_hidden = sequences.product(weights.hidden, sequences.repeat(bias), _bias(weights.hidden_bias))
+    from_hidden = sequences.product(weights.hidden, sequences.repeat(bias), bias_columns(weights.hidden_bias))
     sizes = [2 * weights.hidden.shape[1], weights.hidden.shape[1]]
 
     def step(state: State) -> State:
@@ -141,7 +141,7 @@ def _summed_gates(sequences: Sequences, x: Tensor, weights: Weights) -> Callable
     """Both matrices and both biases feed the same sum, and form one block over [h, x, 1, 1]."""
     biases = [bias for bias in (weights.input_bias, weights.hidden_bias) if bias is not None]
     projected = F.linear(x.flatten(0, 1), weights.input, sum(biases[1:], biases[0]) if biases else None)
-    return sequences.product(weights.hidden, projected, _input_matrix(weights.input, x), *map(_bias, biases))
+    return sequences.product(weights.hidden, projected, _input_matrix(weights.input, x), *map(bias_columns, biases))
 
 
 def _input_matrix(weight: Tensor, x: Tensor) -> Columns:
@@ -151,7 +151,3 @@ def _input_matrix(weight: Tensor, x: Tensor) -> Columns:
 
 def _matrix(weight: Tensor, read: Reader) -> Columns:
     return Columns(weight, lambda weight: weight[None], read)
-
-
-def _bias(bias: Tensor | None) -> Columns:
-    return Columns(bias, lambda bias: bias.view(1, -1, 1))
