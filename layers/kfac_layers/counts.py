@@ -112,9 +112,9 @@ class Counts:
         if isinstance(tensor, nn.Parameter) or (func in _VALUES and id(tensor) not in self._totals):
             return
         frame = _caller()
-        axis, in_divisor, _, variable, _ = place(frame.f_code, frame.f_lasti)
+        here = place(frame.f_code, frame.f_lasti)
         if isinstance(result, torch.Size):
-            axes = range(len(result))
+            axis, axes = here.subscript, range(len(result))
             known = axis is not None and -len(result) <= axis < len(result)
             found = [(result[each], known and not each) for each in axes if not known or each == axes[axis or 0]]
         else:
@@ -123,9 +123,9 @@ class Counts:
         where = (frame.f_code, frame.f_lineno, frame.f_lasti)
         reads = [_Read(*where, *each) for each in found if isinstance(each[0], int | float)]
         self._latest += reads
-        if variable is not None and len(reads) == 1:
-            self._stored[frame.f_code, variable] = reads[0]
-        if in_divisor:
+        if here.stored_in is not None and len(reads) == 1:
+            self._stored[frame.f_code, here.stored_in] = reads[0]
+        if here.in_divisor:
             self._divisors = [*(read for read in self._divisors if read[:3] != where), *reads]
         self._earlier.setdefault(frame.f_code, set()).update(read.value for read in reads)
 

@@ -259,8 +259,16 @@ def _conclude(path: _Path) -> Reduction:
     if mean and not path.mean:  # one constant is the count, so the others are in doubt only if they read it too
         others = [each.origin.lengths for each in path.constants if each.origin.lengths]
         doubts = [named] if sum(_among(named, lengths) for lengths in others) > 1 else []
-    size, ways = size if mean else 0.0, (*path.hints, *counts)
-    return Reduction(path.divisor, path.terms, size, path.repeats, named, ways, tuple(doubts), additive=path.reduced)
+    return Reduction(
+        divisor=path.divisor,
+        terms=path.terms,
+        size=size if mean else 0.0,
+        repeats=path.repeats,
+        named=named,
+        counts=(*path.hints, *counts),
+        doubts=tuple(doubts),
+        additive=path.reduced,
+    )
 
 
 def _is_multiple(ratio: float, length: float, counts: Sequence[float]) -> bool:
