@@ -41,7 +41,7 @@ from kfac_family.steps.rules import Averaging, Backtracking, Grafting, Momentum,
 from kfac_family.steps.solvers import ConjugateGradient, Direct, Solver
 from kfac_family.steps.step import Step
 from kfac_layers import ADAPTERS, Columns, Layout, Rows, Sample, Use, adapter, mark_loss
-from kfac_layers.reduction import as_mean, as_sum
+from kfac_layers.reductions.reading import as_mean, as_sum
 
 __version__ = "0.1.0"
 

@@ -18,7 +18,7 @@ from kfac_family.objective.batch import Batch, Closure, Observer
 from kfac_family.objective.evaluation import Evaluation, evaluating
 from kfac_family.objective.model import WrappedModel
 from kfac_family.objective.weighing import is_empty, rank_shares, speaker
-from kfac_layers.reduction import Reduction
+from kfac_layers.reductions.reading import Reduction
 
 
 class Plan(NamedTuple):

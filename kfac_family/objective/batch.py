@@ -16,7 +16,7 @@ from kfac_family.objective.buffers import keeping_versions, lending_buffers
 from kfac_family.objective.evaluation import Evaluation, evaluating
 from kfac_family.objective.model import WrappedModel
 from kfac_family.objective.weighing import Chunk, Extent, is_empty, weight_of
-from kfac_layers.reduction import Reduction
+from kfac_layers.reductions.reading import Reduction
 
 Closure = Callable[[], Any]
 Closures = Closure | Iterable[Closure]

@@ -12,12 +12,12 @@ from kfac_family.core.precision import full_precision, model_precision
 from kfac_family.objective.loss_terms import LossTerms
 from kfac_family.objective.model import WrappedModel
 from kfac_layers import Recorder, Use
-from kfac_layers.coverage import Coverage
 from kfac_layers.graph import Graph, add_to, edge_of, operation, pull
 from kfac_layers.outputs import precise
 from kfac_layers.recorder import Backward, backward_of
-from kfac_layers.reduction import Reduction, summands_of
-from kfac_layers.terms import Vectors
+from kfac_layers.reductions.reading import Reduction, summands_of
+from kfac_layers.terms.coverage import Coverage
+from kfac_layers.terms.curvature import Vectors
 
 FORWARD_OUTSIDE = """\
 The forward pass through {} ran before the optimizer began to watch, so it can be neither measured nor repeated. \

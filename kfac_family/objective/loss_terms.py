@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kfac_layers.boundary import Boundary
-from kfac_layers.descent import fall_along_gradient
 from kfac_layers.graph import Edge, Graph, closure, edge_of, joined, partials, pull
-from kfac_layers.hessians import OutputHessian
 from kfac_layers.outputs import precise
-from kfac_layers.summands import Parts, take_apart
-from kfac_layers.terms import Curvature, Mark, Recognised
-from kfac_layers.unrecognised import Search
+from kfac_layers.terms.boundary import Boundary
+from kfac_layers.terms.curvature import Curvature, Mark, Recognised
+from kfac_layers.terms.descent import fall_along_gradient
+from kfac_layers.terms.hessians import OutputHessian
+from kfac_layers.terms.summands import Parts, take_apart
+from kfac_layers.terms.unrecognised import Search
 
 
 class TermRow(NamedTuple):

@@ -6,7 +6,7 @@ from math import isclose, isfinite, nan
 from typing import NamedTuple
 
 from kfac_family.core.ranks import Ranks
-from kfac_layers.reduction import Reduction
+from kfac_layers.reductions.reading import Reduction
 
 Chunk = Sequence[Reduction]  # the summands of its loss
 

@@ -1,8 +1,9 @@
 """What the model did in one evaluation: each use of a parameter, and each term of the loss."""
 
-from kfac_layers import adapters, losses
+from kfac_layers import adapters
+from kfac_layers.adapters import losses
+from kfac_layers.adapters.marked import mark_loss
 from kfac_layers.layout import Layout, Piece
-from kfac_layers.marked import mark_loss
 from kfac_layers.recorder import ADAPTERS, Recorder, adapter
 from kfac_layers.registry import Registry, UnknownNameError, canonical
 from kfac_layers.rows import Rows, Sample

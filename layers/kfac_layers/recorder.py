@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from kfac_layers.counts import Counts
 from kfac_layers.graph import next_node_number
 from kfac_layers.layout import Layout, Piece
-from kfac_layers.overwrites import Overwrites
+from kfac_layers.reductions.counts import Counts
 from kfac_layers.registry import Registry
-from kfac_layers.terms import Mark, Recognised
-from kfac_layers.unobtrusive import UnobtrusiveMode
+from kfac_layers.terms.curvature import Mark, Recognised
 from kfac_layers.use import Columns, Use
+from kfac_layers.watching.overwrites import Overwrites
+from kfac_layers.watching.unobtrusive import UnobtrusiveMode
 
 Call = Callable[..., Any]
 Handler = TypeVar("Handler", bound=Call)

@@ -16,7 +16,7 @@ from kfac_family.objective.batch import Batch, Closure, Closures, as_chunks
 from kfac_family.objective.evaluation import Evaluation
 from kfac_family.objective.model import WrappedModel
 from kfac_layers import Layout
-from kfac_layers.block_hessian import NoHessian
+from kfac_layers.terms.block_hessian import NoHessian
 
 HESSIAN, GGN, FISHER, EMPIRICAL = "hessian", "ggn", "fisher", "empirical"
 REFERENCES = (HESSIAN, GGN, FISHER, EMPIRICAL)

@@ -15,9 +15,9 @@ from kfac_family.curvature.estimation.whole import as_curvature, second_moments
 from kfac_family.curvature.exact import probes
 from kfac_family.objective.evaluation import Evaluation
 from kfac_layers import Use
-from kfac_layers.hessians import OutputHessian
 from kfac_layers.outputs import precise
-from kfac_layers.terms import Vectors
+from kfac_layers.terms.curvature import Vectors
+from kfac_layers.terms.hessians import OutputHessian
 
 
 class Fisher(Source):

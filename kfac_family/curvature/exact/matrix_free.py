@@ -17,9 +17,9 @@ from kfac_family.core.precision import full_precision
 from kfac_family.core.vectors import Vector
 from kfac_family.objective.batch import Batch
 from kfac_family.objective.evaluation import Evaluation
-from kfac_layers.block_hessian import NO_SECOND_DERIVATIVE
-from kfac_layers.functions import hidden_derivative
 from kfac_layers.graph import Node
+from kfac_layers.terms.block_hessian import NO_SECOND_DERIVATIVE
+from kfac_layers.terms.functions import hidden_derivative
 
 MAX_DENSE_BYTES = 2**32
 BLOCK_ELEMENTS = 2**23

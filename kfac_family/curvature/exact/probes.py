@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kfac_layers.hessians import OutputHessian
+from kfac_layers.terms.hessians import OutputHessian
 
 Uniform = Callable[[Sequence[int]], Tensor]
 Footprint = Callable[[OutputHessian, Tensor], list[Tensor]]

@@ -1,5 +1,5 @@
-"""One adapter a file. Importing a module registers its adapters."""
+"""One kind of layer or loss a file. Importing a module registers its adapters."""
 
-from kfac_layers.adapters import attention, conv, embedding, linear, norm, recurrent
+from kfac_layers.adapters import attention, conv, embedding, linear, losses, marked, norm, recurrent
 
-__all__ = ["attention", "conv", "embedding", "linear", "norm", "recurrent"]
+__all__ = ["attention", "conv", "embedding", "linear", "losses", "marked", "norm", "recurrent"]

@@ -18,9 +18,9 @@ from torch.nn.modules import module as modules
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils import checkpoint
 
-from kfac_layers.bystanders import Bystanders
 from kfac_layers.matmul_setting import multiplying_with, reduced_setting
 from kfac_layers.outputs import note_returned
+from kfac_layers.watching.bystanders import Bystanders
 
 Call = Callable[..., Any]
 

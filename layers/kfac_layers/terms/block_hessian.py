@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kfac_layers.graph import Edge, Seeds, add_to, edge_of, partials
-from kfac_layers.hessians import Blockwise, Elementwise, OutputHessian
 from kfac_layers.outputs import Outputs
+from kfac_layers.terms.hessians import Blockwise, Elementwise, OutputHessian
 
 NO_SECOND_DERIVATIVE = re.compile("derivative for .* is not implemented|differentiate twice")
 # Ways to see the outputs as rows: by element, last axis, channel, example, first axis, and as a whole.

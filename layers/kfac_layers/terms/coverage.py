@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from torch import Tensor
 
-from kfac_layers.boundary import Boundary
 from kfac_layers.graph import Graph, Node, closure, operation, shape_of
 from kfac_layers.operations import LOOKUPS, RESHAPES
+from kfac_layers.terms.boundary import Boundary
 
 
 class Coverage:

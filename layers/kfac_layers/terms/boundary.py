@@ -20,7 +20,7 @@ from kfac_layers.operations import (
     normalises,
 )
 from kfac_layers.outputs import is_returned
-from kfac_layers.terms import Mark
+from kfac_layers.terms.curvature import Mark
 
 
 class Boundary:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kfac_layers.graph import Edge, Node, Seeds
-from kfac_layers.hessians import OutputHessian
 from kfac_layers.outputs import Outputs
+from kfac_layers.terms.hessians import OutputHessian
 
 CLOSED_FORM = "closed form"
 

@@ -5,7 +5,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from kfac_layers.graph import Graph, edge_of
 from kfac_layers.recorder import Call, Recorder, adapter, tap
-from kfac_layers.terms import Mark
+from kfac_layers.terms.curvature import Mark
 
 
 def mark_loss(loss: Tensor, outputs: Tensor) -> Tensor:

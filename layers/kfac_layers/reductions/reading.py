@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from kfac_layers.counts import ORIGIN, TIME_FIRST, TORCH_MEAN, Origin
 from kfac_layers.graph import Edge, Node, notes_on, operands_of, operation, reduced_axes, shape_of, signed
 from kfac_layers.operations import MASKS, TRANSPARENT, UNREDUCED, VIEWS, is_loss, is_mean, reads_examples, reduced_count
+from kfac_layers.reductions.counts import ORIGIN, TIME_FIRST, TORCH_MEAN, Origin
 
 _DECLARED = "kfac_layers.declared"
 _HANDING_ON = ("_DDPSinkBackward", "BackwardHookFunctionBackward")  # each input to the result of its number

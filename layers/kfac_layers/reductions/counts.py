@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kfac_layers.expressions import place
 from kfac_layers.graph import notes_on
+from kfac_layers.reductions.expressions import place
 
 ORIGIN = "kfac_layers.origin"  # the keys in a node's metadata
 TORCH_MEAN = "kfac_layers.torch_mean"

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn._reduction import legacy_get_string
 
 from kfac_layers.graph import edge_of, notes_on, shape_of
-from kfac_layers.hessians import Categorical, Elementwise, OutputHessian
 from kfac_layers.outputs import Outputs, precise
 from kfac_layers.recorder import Call, Recorder, adapter, tap
-from kfac_layers.summands import FUNCTION
-from kfac_layers.terms import Recognised
+from kfac_layers.terms.curvature import Recognised
+from kfac_layers.terms.hessians import Categorical, Elementwise, OutputHessian
+from kfac_layers.terms.summands import FUNCTION
 
 # Autograd supplies the curvature of these.
 OTHERS = [F.kl_div, *(function for name, function in vars(F).items() if name.endswith("_loss"))]

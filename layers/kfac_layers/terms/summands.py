@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kfac_layers.boundary import Boundary
 from kfac_layers.graph import Edge, Node, add_to, notes_on, operation, pull, shape_of
 from kfac_layers.operations import is_mean, reduced_count
 from kfac_layers.outputs import precise
-from kfac_layers.terms import Recognised
+from kfac_layers.terms.boundary import Boundary
+from kfac_layers.terms.curvature import Recognised
 
 FUNCTION = "kfac_layers.function"  # in a node's metadata: the loss function of torch that made it
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from kfac_layers.block_hessian import NoHessian, hessian_times
 from kfac_layers.graph import Edge, Seeds, partials
 from kfac_layers.outputs import Outputs
+from kfac_layers.terms.block_hessian import NoHessian, hessian_times
 
 # A loss that crosses zero can still fall: by at least what moving every output this far would gain.
 LEAST_MOVE = 0.03

@@ -6,14 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kfac_layers.block_hessian import IN_TRAINING, ON_REQUEST, NoHessian, TooLarge, block_hessian
-from kfac_layers.boundary import Boundary
-from kfac_layers.functions import hidden_derivative
 from kfac_layers.graph import Edge, Seeds, closure, joined, operation, partials, reduced_axes
-from kfac_layers.hessians import Blockwise, Categorical, OutputHessian
 from kfac_layers.outputs import Outputs, precise
-from kfac_layers.summands import Parts, Summand, softmax_of
-from kfac_layers.terms import CLOSED_FORM, Curvature, Vectors
+from kfac_layers.terms.block_hessian import IN_TRAINING, ON_REQUEST, NoHessian, TooLarge, block_hessian
+from kfac_layers.terms.boundary import Boundary
+from kfac_layers.terms.curvature import CLOSED_FORM, Curvature, Vectors
+from kfac_layers.terms.functions import hidden_derivative
+from kfac_layers.terms.hessians import Blockwise, Categorical, OutputHessian
+from kfac_layers.terms.summands import Parts, Summand, softmax_of
 
 AUTOGRAD, EMPIRICAL = "autograd", "empirical Fisher"
 HUBER = frozenset({"HuberLoss", "SmoothL1Loss"})
