@@ -24,12 +24,8 @@ def test_every_registered_method_is_measured(device):
     rows = {row["method"]: row for row in report["methods"].rows}
     assert list(rows) == [*ka.METHODS, "identity"]
     assert all(0 < row["best_decrease"] <= 1 + 1e-9 for name, row in rows.items() if name != "soap")
-    assert {name for name, row in rows.items() if "frobenius" not in row} == {
-        "newton-cg-paper",
-        "sgd",
-        "adam",
-        "rmsprop",
-    }
+    without_matrix = {"newton-cg-paper", "muon", "sgd", "adam", "rmsprop"}
+    assert all(("frobenius" in row) == (name not in without_matrix) for name, row in rows.items())
     assert rows["sgd"]["angle"] == pytest.approx(rows["identity"]["angle"])
     assert rows["newton-cg-paper"]["decrease"] > 0.9
     assert rows["kfac"]["damping"] == rows["kbfgs-paper"]["damping"] == report.settings["damping"]
