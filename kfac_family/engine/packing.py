@@ -12,24 +12,7 @@ from torch import Tensor
 def pack(state: Any) -> tuple[str, dict[str, Tensor]]:
     """The tensors are named by their paths, and have at least one axis."""
     tensors: dict[str, Tensor] = {}
-
-    def described(value: Any, path: str) -> Any:
-        if isinstance(value, Tensor):
-            while path in tensors:
-                path += "'"
-            tensors[path] = value if value.ndim else value[None]
-            return {"__tensor__": path, "shape": list(value.shape)}
-        if isinstance(value, dict):
-            inner = {key: described(each, f"{path}/{key}") for key, each in value.items()}
-            if all(type(key) is str for key in inner):
-                return inner
-            return {"__keys__": described(list(inner), path), "values": list(inner.values())}
-        if isinstance(value, list | tuple):
-            items = [described(each, f"{path}/{index}") for index, each in enumerate(value)]
-            return items if isinstance(value, list) else {"__tuple__": items}
-        return value
-
-    return json.dumps(described(state, "")), tensors
+    return json.dumps(_described(state, "", tensors)), tensors
 
 
 def unpack(text: str, tensors: dict[str, Tensor]) -> Any:
@@ -41,3 +24,20 @@ def unpack(text: str, tensors: dict[str, Tensor]) -> Any:
         return tuple(value["__tuple__"]) if "__tuple__" in value else value
 
     return json.loads(text, object_hook=restored)
+
+
+def _described(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        while path in tensors:
+            path += "'"
+        tensors[path] = value if value.ndim else value[None]
+        return {"__tensor__": path, "shape": list(value.shape)}
+    if isinstance(value, dict):
+        inner = {key: _described(each, f"{path}/{key}", tensors) for key, each in value.items()}
+        if all(type(key) is str for key in inner):
+            return inner
+        return {"__keys__": _described(list(inner), path, tensors), "values": list(inner.values())}
+    if isinstance(value, list | tuple):
+        items = [_described(each, f"{path}/{index}", tensors) for index, each in enumerate(value)]
+        return items if isinstance(value, list) else {"__tuple__": items}
+    return value

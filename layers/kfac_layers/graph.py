@@ -79,8 +79,10 @@ def closure(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]])
 
 def operation(node: Node) -> str:
     """The name of the node's forward operation."""
-    name = type(node).__name__.partition("Backward")[0]
-    return f"{name}.apply" if isinstance(node, BackwardCFunction) else name
+    name = type(node).__name__
+    return (
+        f"{name.removesuffix('Backward')}.apply" if isinstance(node, BackwardCFunction) else name.split("Backward")[0]
+    )
 
 
 def notes_on(node: Node) -> dict[str, Any]:
