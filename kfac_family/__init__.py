@@ -6,6 +6,8 @@ from kfac_family.core.registries import DAMPING, ESTIMATORS, METHODS, SOLVERS, S
 from kfac_family.core.vectors import NumericalFailure
 from kfac_family.curvature.approximations.adam_eigenbasis import AdamEigenbasis
 from kfac_family.curvature.approximations.bfgs import BFGS, LBFGS, HessianAction, PairFactor
+from kfac_family.curvature.approximations.block_diagonal import KroneckerOperator
+from kfac_family.curvature.approximations.block_factors import BlockFactors
 from kfac_family.curvature.approximations.eigenbasis import CorrectedEigenbasis, Eigenbasis
 from kfac_family.curvature.approximations.factors import Cholesky, Diagonal, Eigen, Factor, MomentFactor
 from kfac_family.curvature.approximations.kronecker import Entrywise, Kronecker
@@ -16,6 +18,7 @@ from kfac_family.curvature.estimation.block import Block
 from kfac_family.curvature.estimation.blocks import Blocks
 from kfac_family.curvature.estimation.estimator import Estimator
 from kfac_family.curvature.estimation.fisher import Fisher
+from kfac_family.curvature.estimation.fitting import ekfac, kfac
 from kfac_family.curvature.estimation.interval import Interval
 from kfac_family.curvature.estimation.moments import GradientMoments
 from kfac_family.curvature.estimation.preconditioner import Preconditioner
@@ -68,6 +71,7 @@ __all__ = [
     "Averaging",
     "Backtracking",
     "Block",
+    "BlockFactors",
     "Blocks",
     "ChangeLimit",
     "CheckpointError",
@@ -93,6 +97,7 @@ __all__ = [
     "HessianAction",
     "Interval",
     "Kronecker",
+    "KroneckerOperator",
     "Layout",
     "LevenbergMarquardt",
     "LongSeries",
@@ -141,10 +146,12 @@ __all__ = [
     "adapter",
     "as_mean",
     "as_sum",
+    "ekfac",
     "empirical_fisher",
     "fisher",
     "ggn",
     "hessian",
+    "kfac",
     "mark_loss",
     "saved",
 ]

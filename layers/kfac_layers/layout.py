@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +40,15 @@ class Layout:
     kind: str
     pieces: tuple[Piece, ...]
     one_hot: bool = False
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Layout":
+        """The inverse of `dataclasses.asdict`."""
+        pieces = (
+            Piece(piece["name"], tuple(piece["size"]), tuple(piece["stride"]), piece["offset"])
+            for piece in stored["pieces"]
+        )
+        return cls(stored["kind"], tuple(pieces), stored["one_hot"])
 
     def __hash__(self) -> int:
         return hash(self.names)  # layouts are looked up several times in each step

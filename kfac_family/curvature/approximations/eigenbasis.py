@@ -85,7 +85,7 @@ class CorrectedEigenbasis(Eigenbasis, groupwise=True):
     def measure_outputs(self, inputs: Rows, outputs: Rows) -> Sums:
         sums = super().measure_outputs(inputs, outputs)
         if bases := self.inverses:
-            sums[SCALES] = sum((_squared_gradients(a, g, bases) for a, g in zip(inputs, outputs, strict=True)), start=0)  # type: ignore[assignment]
+            sums[SCALES] = sum((squared_gradients(a, g, bases) for a, g in zip(inputs, outputs, strict=True)), start=0)  # type: ignore[assignment]
         return sums
 
     def absorb(self, statistics: Sums, weight: float) -> None:
@@ -137,7 +137,7 @@ def _pooled_scales(scales: Tensor, inverses: Sums) -> Tensor:
     return _pooled(scales, inverses[NULL[OUTPUTS]]) if OUTPUTS in inverses else scales
 
 
-def _squared_gradients(a: Tensor, g: Tensor, bases: Sums) -> Tensor:
+def squared_gradients(a: Tensor, g: Tensor, bases: Sums) -> Tensor:
     a, g = (rows @ bases[side][:, None] if side in bases else rows for rows, side in ((a, INPUTS), (g, OUTPUTS)))
     if a.shape[2] == 1:
         return g[:, :, 0].square().mT @ a[:, :, 0].square()

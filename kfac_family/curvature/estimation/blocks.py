@@ -15,7 +15,7 @@ from kfac_family.core.vectors import Vector
 from kfac_family.curvature.estimation import plan
 from kfac_family.curvature.estimation.block import Block
 from kfac_family.curvature.estimation.estimator import Estimator
-from kfac_layers import Layout, Piece, Use
+from kfac_layers import Layout, Use
 
 
 class Blocks(Part, saved_as="blocks"):
@@ -164,19 +164,12 @@ class Blocks(Part, saved_as="blocks"):
         if (patterns := state["settings"]["patterns"]) != self.patterns:
             raise CheckpointError(f"The checkpoint has estimators for {patterns}, not for {self.patterns}.")
         own = dict(state["state"])
-        self.seen, self.trainable, stored = frozenset(map(_layout, own.pop("seen"))), frozenset(), own.pop("blocks")
+        self.seen = frozenset(map(Layout.from_dict, own.pop("seen")))
+        self.trainable, stored = frozenset(), own.pop("blocks")
         super().load(state | {"state": own}, place)
         blocks = {}
         for each in stored:
-            layout = _layout(each["layout"])
+            layout = Layout.from_dict(each["layout"])
             blocks[layout] = self._block(layout, "")
             blocks[layout].load(each["block"], place)
         self._index(blocks)
-
-
-def _layout(stored: dict[str, Any]) -> Layout:
-    pieces = (
-        Piece(piece["name"], tuple(piece["size"]), tuple(piece["stride"]), piece["offset"])
-        for piece in stored["pieces"]
-    )
-    return Layout(stored["kind"], tuple(pieces), stored["one_hot"])

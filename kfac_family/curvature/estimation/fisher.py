@@ -29,6 +29,7 @@ class Fisher(Source):
     """
 
     provides = "probes"
+    exact_terms = False  # whether a term with no Hessian is refused, or gets a stand-in
 
     def __init__(self, fisher: str = "sampled", noise: str = "signs") -> None:
         self.fisher = settings.choice("fisher", fisher, ("sampled", "exact", "empirical"))
@@ -44,7 +45,8 @@ class Fisher(Source):
             gradients, whole_gradients = self._pull_back(evaluation, probe, uses, parameters, uniform)
             if index == 0:
                 # One column of a square root misses rows that the other columns reach.
-                reach = cache(partial(_reach, evaluation, uses, uniform)) if self.fisher == "exact" else gradients.copy
+                by_all_columns = cache(partial(self._reach, evaluation, uses, uniform))
+                reach = by_all_columns if self.fisher == "exact" else gradients.copy
                 for block, sample in layers:
                     drop_padding(block, sample, evaluation.terms.padded, reach)
             for block, sample in layers:
@@ -74,29 +76,30 @@ class Fisher(Source):
         return evaluation.pull_back(probe, uses)[0], evaluation.pull_back(flipped, [], parameters)[1]
 
     def _probes(self, evaluation: Evaluation, targets: Targets, uniform: probes.Uniform) -> Iterator[Vectors]:
+        terms, exact = evaluation.terms, self.exact_terms
         if self.fisher == "exact":
             examples, footprint = {use.examples for use in _uses(targets)}, partial(_footprint, evaluation, targets)
-            for hessian in evaluation.terms.hessians():
+            for hessian in terms.hessians(exact):
                 for vector in probes.exact_probes(hessian, examples, footprint, uniform):
                     yield [(hessian.outputs, vector)]
         elif self.fisher == "empirical":
-            yield [vector for term in evaluation.terms.curvatures() for vector in term.empirical()]
+            yield [vector for term in terms.curvatures(exact) for vector in term.empirical()]
         elif self.noise == "targets":
-            yield [(each.outputs, each.sample(uniform(each.outputs.shape))) for each in evaluation.terms.hessians()]
+            yield [(each.outputs, each.sample(uniform(each.outputs.shape))) for each in terms.hessians(exact)]
         else:
-            yield _root_times(evaluation, lambda shape: probes.signs(uniform(shape)))
+            yield _root_times(terms.hessians(exact), lambda shape: probes.signs(uniform(shape)))
+
+    def _reach(self, evaluation: Evaluation, uses: list[Use], uniform: probes.Uniform) -> dict[Use, Tensor]:
+        probe = _root_times(evaluation.terms.hessians(self.exact_terms), lambda shape: uniform(shape) - 0.5)
+        return evaluation.pull_back(probe, uses)[0]
 
 
 def _uses(targets: Targets) -> list[Use]:
     return list(dict.fromkeys(use for _, sample in targets.layers for use in sample.uses))
 
 
-def _root_times(evaluation: Evaluation, noise: probes.Uniform) -> Vectors:
-    return [(each.outputs, each.root_times(noise(each.outputs.shape))) for each in evaluation.terms.hessians()]
-
-
-def _reach(evaluation: Evaluation, uses: list[Use], uniform: probes.Uniform) -> dict[Use, Tensor]:
-    return evaluation.pull_back(_root_times(evaluation, lambda shape: uniform(shape) - 0.5), uses)[0]
+def _root_times(hessians: Sequence[OutputHessian], noise: probes.Uniform) -> Vectors:
+    return [(each.outputs, each.root_times(noise(each.outputs.shape))) for each in hessians]
 
 
 def _footprint(evaluation: Evaluation, targets: Targets, hessian: OutputHessian, vector: Tensor) -> list[Tensor]:

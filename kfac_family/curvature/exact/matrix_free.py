@@ -1,13 +1,12 @@
 """A curvature matrix that exists only as its products with vectors."""
 
 import itertools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from math import prod
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -15,14 +14,13 @@ from torch.nn.parameter import is_lazy
 from kfac_family.core import vectors
 from kfac_family.core.precision import full_precision
 from kfac_family.core.vectors import Vector
+from kfac_family.curvature.exact.symmetric import BLOCK_ELEMENTS, SymmetricOperator
 from kfac_family.objective.batch import Batch
 from kfac_family.objective.evaluation import Evaluation
 from kfac_layers.block_hessian import NO_SECOND_DERIVATIVE
 from kfac_layers.functions import hidden_derivative
 from kfac_layers.graph import Node
 
-MAX_DENSE_BYTES = 2**32
-BLOCK_ELEMENTS = 2**23
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # their sums do not depend on the order
 
 NO_DOUBLE_BACKWARD = """\
@@ -36,7 +34,7 @@ class Product(Protocol):
         """The matrix times vectors that are stacked along a first axis."""
 
 
-class CurvatureOperator(ABC):
+class CurvatureOperator(SymmetricOperator):
     """A symmetric matrix over the trainable parameters, flattened in the order of `model.parameters()`.
 
     Over one closure the graph is kept, and products are cheap. Over several, each product evaluates
@@ -46,58 +44,14 @@ class CurvatureOperator(ABC):
     keeps_chunks = False  # whether to keep every chunk's product all the same
 
     def __init__(self, batch: Batch, parameters: Vector) -> None:
-        self.batch, self.parameters = batch, parameters
-        size = sum(tensor.numel() for tensor in parameters.values())
-        self.shape = (size, size)
-        self.dtype, self.device = batch.like.dtype, batch.like.device
+        super().__init__(parameters, batch.like)
+        self.batch = batch
         self._kept: list[tuple[Product, Evaluation, float]] | None = None
         self._weights = self._read_weights()
 
     @abstractmethod
     def product(self, evaluation: Evaluation, chunk: int) -> Product:
         """Prepare products with the matrix of one evaluation."""
-
-    def __matmul__(self, other: Tensor) -> Tensor:
-        """The product with a vector (size,) or a block of columns (size, k)."""
-        other = torch.as_tensor(other, device=self.device)
-        if other.ndim not in (1, 2) or len(other) != self.shape[1]:
-            raise ValueError(
-                f"Expected shape ({self.shape[1]},) or ({self.shape[1]}, k), one row for each trainable weight, "
-                f"not {tuple(other.shape)}."
-            )
-        rows = torch.atleast_2d(other.detach().to(self.device, self.dtype).t())
-        result = self._times_rows(lambda start, stop: rows[start:stop], len(rows))
-        return result[0] if other.ndim == 1 else result.T
-
-    def times(self, vector: Vector) -> Vector:
-        return vectors.unflatten(
-            self @ vectors.flatten({name: vector[name] for name in self.parameters}), self.parameters
-        )
-
-    def to_dense(self, max_bytes: int = MAX_DENSE_BYTES) -> Tensor:
-        size = self.shape[0]
-        if (needed := size**2 * self.dtype.itemsize) > max_bytes:
-            raise MemoryError(
-                f"A dense {size} x {size} matrix needs {needed / 2**30:.1f} GiB, over the limit of "
-                f"{max_bytes / 2**30:.1f} GiB. Use products or to_scipy(), or raise max_bytes."
-            )
-
-        def identity(start: int, stop: int) -> Tensor:
-            rows = self.batch.like.new_zeros(stop - start, size)
-            rows.diagonal(start).fill_(1)
-            return rows
-
-        return self._times_rows(identity, size)
-
-    def to_scipy(self) -> Any:
-        """The same matrix as a `scipy.sparse.linalg.LinearOperator`."""
-        from scipy.sparse.linalg import LinearOperator  # slow to import, and rarely needed
-
-        def multiply(array: Any) -> Any:
-            return (self @ torch.from_numpy(np.array(array, order="C"))).cpu().numpy()
-
-        dtype = np.float64 if self.dtype == torch.float64 else np.float32
-        return LinearOperator(self.shape, multiply, multiply, multiply, dtype, multiply)
 
     def _times_rows(self, rows: Callable[[int, int], Tensor], count: int) -> Tensor:
         result = self.batch.like.new_zeros(count, self.shape[0])
