@@ -20,6 +20,7 @@ nav:
   - Research:
       - Writing a variant: extending.md
       - Curvature operators: operators.md
+      - K-FAC without an optimizer: factors.md
       - Analysis: analysis.md
       - Convergence: convergence.md
       - Experiments: experiments.md

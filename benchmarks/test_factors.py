@@ -8,7 +8,8 @@ import kfac_family as kf
 
 curvlinops = pytest.importorskip("curvlinops", reason="needs the peers extra")
 
-CLASSES, BATCHES, TARGET = 10, 3, 0.7
+CLASSES, TARGET = 10, 0.7
+BATCHES = {32: 16, 512: 3}  # how many of each size
 
 
 class MeanOverPositions(nn.Module):
@@ -39,7 +40,7 @@ def fits(method, fisher, network, batch_size, device):
     model = build().to(device)
     data = [
         (torch.randn(batch_size, *shape, device=device), torch.randint(CLASSES, (batch_size,), device=device))
-        for _ in range(BATCHES)
+        for _ in range(BATCHES[batch_size])
     ]
 
     def ours():
@@ -54,7 +55,7 @@ def fits(method, fisher, network, batch_size, device):
             fisher_type={"exact": "type-2", "sampled": "mc"}[fisher],
             separate_weight_and_bias=False,
             check_deterministic=False,
-            num_data=BATCHES * batch_size,
+            num_data=len(data) * batch_size,
             num_per_example_loss_terms=1,
         )
         return matrix.trace  # it fits on first use
@@ -62,7 +63,7 @@ def fits(method, fisher, network, batch_size, device):
     return ours, theirs
 
 
-@pytest.mark.parametrize("batch_size", [32, 512])
+@pytest.mark.parametrize("batch_size", BATCHES)
 @pytest.mark.parametrize("network", MODELS)
 @pytest.mark.parametrize("fisher", ["exact", "sampled"])
 @pytest.mark.parametrize("method", ["kfac", "ekfac"])

@@ -67,6 +67,11 @@ class KroneckerOperator(SymmetricOperator):
         self._shapes = {name: tuple(shape) for name, shape in shapes.items()}
         self._starts = dict(zip(shapes, accumulate(map(Tensor.numel, parameters.values()), initial=0), strict=False))
 
+    def __matmul__(self, other: Tensor) -> Tensor:
+        """The product with a vector (size,) or a block of columns (size, k), differentiable with respect to them."""
+        other = torch.as_tensor(other, device=self.device)
+        return _Product.apply(other, self) if other.requires_grad else super().__matmul__(other)
+
     def power(self, exponent: float, damping: float | Tensor = 0.0) -> Self:
         """(K + damping I)^exponent, exactly."""
         exponent, damping = _number("exponent", exponent, -inf), _number("damping", damping)
@@ -82,7 +87,7 @@ class KroneckerOperator(SymmetricOperator):
 
     def logdet(self, damping: float | Tensor = 0.0) -> Tensor:
         """log det(K + damping I). Autograd can differentiate it with respect to `damping`."""
-        _number("damping", damping)
+        _number("damping", damping.detach() if isinstance(damping, Tensor) else damping)
         return torch.stack([block.damped_scales(damping).log().sum() for block in self.blocks.values()]).sum()
 
     def trace(self) -> Tensor:
@@ -103,7 +108,7 @@ class KroneckerOperator(SymmetricOperator):
         return (root @ noise.T).T
 
     def __mul__(self, number: float | Tensor) -> Self:
-        multiple = _number("A multiple of the curvature", number)
+        multiple = _number("The multiple", number)
         return self._with_each(lambda block: block * multiple)
 
     __rmul__ = __mul__
@@ -167,5 +172,18 @@ class KroneckerOperator(SymmetricOperator):
         ]
 
 
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, other: Tensor, matrix: KroneckerOperator) -> Tensor:
+        ctx.matrix = matrix
+        return (matrix @ other.detach()).clone()  # autograd would refuse later writes to a view
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.matrix @ gradient, None
+
+
 def _number(name: str, value: float | Tensor, low: float = 0.0) -> float:
+    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} would get no gradient, so detach it. Only logdet is differentiable, in its damping.")
     return settings.number(name, value.item() if isinstance(value, Tensor) and value.numel() == 1 else value, low)

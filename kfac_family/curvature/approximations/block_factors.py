@@ -104,7 +104,7 @@ class BlockFactors:
     def __repr__(self) -> str:
         parts = [self.layout.kind, *[f"{self.layout.groups} groups"] * (self.layout.groups > 1)]
         for name, factor in (("A", self.A), ("G", self._moments[OUTPUTS])):
-            parts.append(f"{name} {'dense' if factor.shape[1] == factor.shape[2] else 'diagonal'} {factor.shape[1]}")
+            parts.append(f"{name} {'dense' if _is_dense(factor) else 'diagonal'} {factor.shape[1]}")
         parts += ["own scales"] * self.corrected
         return f"{' + '.join(self.layout.names)}: {', '.join(parts)}" + (f" ({self.note})" if self.note else "")
 

@@ -1,8 +1,10 @@
 """EKFAC's scales in bases that stay fixed while the data go by."""
 
-from functools import reduce
+from collections.abc import Callable
+from functools import lru_cache, reduce
 
-from opt_einsum import contract
+import torch
+from opt_einsum import contract_expression
 from torch import Tensor
 
 from kfac_family.core.accumulator import Sums
@@ -10,29 +12,53 @@ from kfac_family.curvature.approximations.eigenbasis import PER_EXAMPLE_ELEMENTS
 from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS
 from kfac_layers import Rows, Sample
 
+KEPT_ELEMENTS = 2**23
+
 
 class ExactScales(Eigenbasis):
-    """Measures only S = sum_n (U_G' D_n U_A)^2, where D_n = sum_t g_nt a_nt'."""
+    """Measures only S = sum_n (U_G' D_n U_A)^2, where D_n = sum_t g_nt a_nt'.
+
+    With `many_probes`, a chunk's rows `a` are rotated once for them all, unless they are too large to keep.
+    """
 
     sums_positions = True
 
-    def __init__(self, bases: Sums) -> None:
-        self.inverses = bases
+    def __init__(self, bases: Sums, many_probes: bool) -> None:
+        self.bases, self.many_probes = bases, many_probes
+        self._rotated: list[Tensor] = []
 
     def measure_inputs(self, inputs: Rows, sample: Sample | None) -> Sums:
+        self._rotated = []
+        if self.many_probes and sample is not None and INPUTS in self.bases:
+            rows = sum(use.examples * use.positions for use in sample.uses)
+            if rows * sample.layout.groups * sample.layout.inputs <= KEPT_ELEMENTS:
+                self._rotated = [_rotate(a, self.bases[INPUTS]) for a in inputs]
         return {}
 
     def measure_outputs(self, inputs: Rows, outputs: Rows) -> Sums:
-        return {SCALES: reduce(Tensor.add_, map(self._squares, inputs, outputs))}
+        bases = {side: basis for side, basis in self.bases.items() if side == OUTPUTS or not self._rotated}
+        pairs = zip(self._rotated or inputs, outputs, strict=True)
+        return {SCALES: reduce(Tensor.add_, (_squares(a, g, bases) for a, g in pairs))}
 
-    def _squares(self, a: Tensor, g: Tensor) -> Tensor:
-        bases = self.inverses
-        if a.shape[2] == 1 or len(bases) < 2:
-            return squared_gradients(a, g, bases)
-        # With many positions it is cheaper to rotate each D_n than its rows, and with few it is dearer.
-        examples = max(1, PER_EXAMPLE_ELEMENTS // (len(a) * a.shape[-1] * g.shape[-1]))
-        rotated = (
-            contract("gop,gnto,gnti,gij->gnpj", bases[OUTPUTS], some_g, some_a, bases[INPUTS])
-            for some_a, some_g in zip(a.split(examples, 1), g.split(examples, 1), strict=True)
-        )
-        return reduce(Tensor.add_, (each.square_().sum(1) for each in rotated))
+
+def _rotate(rows: Tensor, basis: Tensor | None) -> Tensor:
+    """One product for all the examples. Broadcasting the basis would make one for each."""
+    return rows if basis is None else (rows.flatten(1, 2) @ basis).view(rows.shape)
+
+
+def _squares(a: Tensor, g: Tensor, bases: Sums) -> Tensor:
+    if a.shape[2] == 1 or len(bases) < 2:
+        return squared_gradients(_rotate(a, bases.get(INPUTS)), _rotate(g, bases.get(OUTPUTS)), {})
+    total = a.new_zeros(len(a), g.shape[-1], a.shape[-1])
+    examples = max(1, PER_EXAMPLE_ELEMENTS // total.numel())
+    for some_a, some_g in zip(a.split(examples, 1), g.split(examples, 1), strict=True):
+        operands = bases[OUTPUTS], some_g, some_a, bases[INPUTS]
+        total += _rotated_gradients(*(each.shape for each in operands))(*operands).square_().sum(1)
+    return total
+
+
+@lru_cache(maxsize=1024)
+def _rotated_gradients(*shapes: torch.Size) -> Callable[..., Tensor]:
+    """U_G' D_n U_A. With many positions it is cheaper to rotate each D_n than its rows, and with few it is dearer."""
+    expression: Callable[..., Tensor] = contract_expression("gop,gnto,gnti,gij->gnpj", *shapes)
+    return expression

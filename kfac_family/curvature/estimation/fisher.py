@@ -30,6 +30,7 @@ class Fisher(Source):
 
     provides = "probes"
     exact_terms = False  # whether a term with no Hessian is refused, or gets a stand-in
+    fewest_probes = False  # see `exact_probes`. It rounds differently, and moves the noise of whole blocks
 
     def __init__(self, fisher: str = "sampled", noise: str = "signs") -> None:
         self.fisher = settings.choice("fisher", fisher, ("sampled", "exact", "empirical"))
@@ -80,7 +81,7 @@ class Fisher(Source):
         if self.fisher == "exact":
             examples, footprint = {use.examples for use in _uses(targets)}, partial(_footprint, evaluation, targets)
             for hessian in terms.hessians(exact):
-                for vector in probes.exact_probes(hessian, examples, footprint, uniform):
+                for vector in probes.exact_probes(hessian, examples, footprint, uniform, self.fewest_probes):
                     yield [(hessian.outputs, vector)]
         elif self.fisher == "empirical":
             yield [vector for term in terms.curvatures(exact) for vector in term.empirical()]

@@ -27,6 +27,7 @@ from kfac_layers import Layout
 
 Data = Closures | Iterable[Any]
 Loss = Callable[[Any], Any]
+Fitted = dict[Layout, BlockFactors]
 
 CHANGED_USE = """\
 A later chunk used {} in another way than an earlier one, so its factors must start again, and an iterator can be \
@@ -81,11 +82,11 @@ def ekfac(
     """
     fit = _Fit(model, Estimator(_Fisher(fisher), Kronecker(), sharing=sharing, max_width=max_width), params, seed)
     passes = _Passes(closures, loss, remember=True)
-    return fit.operator(fit.corrected(fit.factors(passes), passes))
+    return fit.operator(fit.corrected(fit.factors(passes), passes, many_probes=fisher == "exact"))
 
 
 class _Fisher(Fisher):
-    exact_terms = True
+    exact_terms = fewest_probes = True
 
 
 class _Passes:
@@ -117,7 +118,7 @@ class _Fit:
             # The wrapped model keeps them all, since they decide where the model ends and a hand-written loss begins.
             self.blocks.include(self._chosen(params))
 
-    def factors(self, passes: _Passes) -> dict[Layout, BlockFactors]:
+    def factors(self, passes: _Passes) -> Fitted:
         """The blocks that got statistics."""
         statistics = self.measure(passes)
         while outdated := [layout for layout in statistics if layout not in self.blocks.by_layout]:
@@ -127,33 +128,34 @@ class _Fit:
         measured = (block for block in self.blocks if block.layout in statistics)
         return {block.layout: self._factors(block, as_curvature(statistics[block.layout])) for block in measured}
 
-    def corrected(self, factors: dict[Layout, BlockFactors], passes: _Passes) -> dict[Layout, BlockFactors]:
+    def corrected(self, factors: Fitted, passes: _Passes, many_probes: bool) -> Fitted:
         """With EKFAC's scales, for the blocks that have rows from which to form each example's gradient."""
         layers, ranks = [layout for layout in factors if layout.kind != plan.WHOLE], self.model.ranks
         # One rank decomposes each block: eigenvectors are not unique, and all must measure in the same ones.
         own = {at: factors[layers[at]].bases for at in range(ranks.index, len(layers), ranks.size)}
         bases = {layers[at]: each for at, each in ranks.pool(own, self.model.like()).items()}
         for layout in layers:
-            self.blocks.by_layout[layout].rule = ExactScales(bases[layout])
+            self.blocks.by_layout[layout].rule = ExactScales(bases[layout], many_probes)
         self.blocks.estimators[0].sharing = "expand"  # an example's gradient is exact only from rows not yet pooled
         statistics = self.measure(passes)
         if changed := statistics.keys() ^ factors.keys():
             raise ValueError(CHANGED_DATA.format(_first_name(changed)))
         return factors | {each: factors[each].with_scales(statistics[each][SCALES], bases[each]) for each in layers}
 
-    def operator(self, factors: dict[Layout, BlockFactors]) -> KroneckerOperator:
+    def operator(self, factors: Fitted) -> KroneckerOperator:
         shapes = {name: tensor.shape for name, tensor in self.blocks.parameters.items()}
         self.blocks.cover(name for name, shape in shapes.items() if shape.numel())
         layouts = (block.layout for block in self.blocks.in_forward_order())
         return KroneckerOperator(shapes, (factors.get(layout) or self._zero(layout) for layout in layouts))
 
     def _factors(self, block: Block, sums: Sums) -> BlockFactors:
-        if SQUARES in sums:
-            sums = {INPUTS: sums[SQUARES].new_ones(1, 1, 1), OUTPUTS: sums[SQUARES]}
+        layout, estimator = block.layout, self.blocks.estimator(block)
         notes = [f"a noisy estimate from whole gradients: {block.reason}"] * bool(block.reason)
-        layout, limit = block.layout, self.blocks.estimator(block).max_width
-        if layout.groups * max(layout.inputs, layout.outputs) ** 2 > limit**2:
-            notes.append(f"wider than max_width={limit}")
+        sides = [OUTPUTS] if layout.one_hot and estimator.sharing == "expand" else [INPUTS, OUTPUTS]
+        if SQUARES in sums:  # a vector's diagonal
+            sums = {INPUTS: sums[SQUARES].new_ones(1, 1, 1), OUTPUTS: sums[SQUARES]}
+        elif any(sums[side].shape[1] > sums[side].shape[2] for side in sides):
+            notes.append(f"wider than max_width={estimator.max_width}")
         return BlockFactors(layout, {side: sums[side] for side in (INPUTS, OUTPUTS)}, "; ".join(notes))
 
     def _zero(self, layout: Layout) -> BlockFactors:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kfac_layers.hessians import OutputHessian
+from kfac_layers.hessians import Categorical, OutputHessian
 
 Uniform = Callable[[Sequence[int]], Tensor]
 Footprint = Callable[[OutputHessian, Tensor], list[Tensor]]
@@ -23,19 +23,23 @@ def signs(uniform: Tensor) -> Tensor:
 
 
 def exact_probes(
-    hessian: OutputHessian, examples: set[int], footprint: Footprint, uniform: Uniform
+    hessian: OutputHessian, examples: set[int], footprint: Footprint, uniform: Uniform, fewest: bool = False
 ) -> Iterator[Tensor]:
     """The columns of the Hessian's square root, for as many rows at a time as do not disturb each other.
 
     The rows carry random signs. These cancel where rows are independent, and make the result unbiased where
-    they are not, as under BatchNorm.
+    they are not, as under BatchNorm. With `fewest`, a softmax takes one column less, since its Hessian has a null
+    vector.
     """
     colours = _colour_rows(hessian, examples, footprint, uniform((0,)))
     flips = signs(uniform(hessian.outputs.shape[:-1]))
+    roots = hessian.p.sqrt() if fewest and isinstance(hessian, Categorical) and hessian.columns > 1 else None
     for colour in range(int(colours.max()) + 1):
-        for column in range(hessian.columns):
+        for column in range(hessian.columns - (roots is not None)):
             selected = flips.new_zeros(hessian.outputs.shape)
             selected[..., column] = flips * (colours == colour)
+            if roots is not None:  # a Householder reflection makes sqrt(p), which S sends to zero, the last column
+                selected[..., -1] = -selected[..., column] * roots[..., column] / (1 + roots[..., -1])
             yield hessian.root_times(selected)
 
 
