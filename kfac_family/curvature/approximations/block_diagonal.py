@@ -70,7 +70,9 @@ class KroneckerOperator(SymmetricOperator):
     def __matmul__(self, other: Tensor) -> Tensor:
         """The product with a vector (size,) or a block of columns (size, k), differentiable with respect to them."""
         other = torch.as_tensor(other, device=self.device)
-        return _Product.apply(other, self) if other.requires_grad else super().__matmul__(other)
+        if other.requires_grad:
+            return _Product.apply(other, self)  # type: ignore[no-untyped-call, no-any-return]
+        return super().__matmul__(other)
 
     def power(self, exponent: float, damping: float | Tensor = 0.0) -> Self:
         """(K + damping I)^exponent, exactly."""
