@@ -17,9 +17,9 @@ from kfac_family.core.vectors import Vector
 from kfac_family.curvature.exact.symmetric import BLOCK_ELEMENTS, SymmetricOperator
 from kfac_family.objective.batch import Batch
 from kfac_family.objective.evaluation import Evaluation
-from kfac_layers.block_hessian import NO_SECOND_DERIVATIVE
-from kfac_layers.functions import hidden_derivative
 from kfac_layers.graph import Node
+from kfac_layers.terms.block_hessian import NO_SECOND_DERIVATIVE
+from kfac_layers.terms.functions import hidden_derivative
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # their sums do not depend on the order
 
