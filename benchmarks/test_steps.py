@@ -10,7 +10,7 @@ import kfac_family as kf
 from kfac_analysis.training.memory import peak_bytes
 
 AVERAGED_TARGETS = {"mnist-autoencoder": 1.8, "mnist-cnn": 1.15, "shakespeare-lstm": 1.4}
-DEFAULTS = ["kfac", "ekfac", "kbfgs", "kbfgsl", "shampoo", "soap"]
+DEFAULTS = ["kfac", "ekfac", "kbfgs", "kbfgsl", "shampoo", "soap", "kl-shampoo", "muon", "foof"]
 SETTLED, CYCLE = 144, 48  # from this step on the default intervals repeat, with at most this period
 
 

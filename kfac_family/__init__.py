@@ -8,7 +8,10 @@ from kfac_family.curvature.approximations.adam_eigenbasis import AdamEigenbasis
 from kfac_family.curvature.approximations.bfgs import BFGS, LBFGS, HessianAction, PairFactor
 from kfac_family.curvature.approximations.eigenbasis import CorrectedEigenbasis, Eigenbasis
 from kfac_family.curvature.approximations.factors import Cholesky, Diagonal, Eigen, Factor, MomentFactor
+from kfac_family.curvature.approximations.input_side import InputSide
+from kfac_family.curvature.approximations.kl_eigenbasis import KLEigenbasis
 from kfac_family.curvature.approximations.kronecker import Entrywise, Kronecker
+from kfac_family.curvature.approximations.orthogonal import Orthogonalised, RootMeanSquare
 from kfac_family.curvature.approximations.rule import Move, Rule
 from kfac_family.curvature.approximations.secant_rule import SecantKronecker
 from kfac_family.curvature.approximations.time_series import LongSeries, SymmetricSeries
@@ -17,10 +20,11 @@ from kfac_family.curvature.estimation.blocks import Blocks
 from kfac_family.curvature.estimation.estimator import Estimator
 from kfac_family.curvature.estimation.fisher import Fisher
 from kfac_family.curvature.estimation.interval import Interval
-from kfac_family.curvature.estimation.moments import GradientMoments
+from kfac_family.curvature.estimation.moments import GradientMoments, InputMoments
 from kfac_family.curvature.estimation.preconditioner import Preconditioner
 from kfac_family.curvature.estimation.secant import Secant
 from kfac_family.curvature.estimation.source import Source, Targets
+from kfac_family.curvature.exact.jacobians import DenseJacobian
 from kfac_family.curvature.exact.matrix_free import CurvatureOperator
 from kfac_family.curvature.exact.operators import empirical_fisher, fisher, ggn, hessian
 from kfac_family.damping.pairs import DoubleDamping, Powell, PowellLM, Repair, SecantPair, TowardsIdentity, Undamped
@@ -28,8 +32,11 @@ from kfac_family.damping.policies import Constant, LevenbergMarquardt, Policy, R
 from kfac_family.damping.splits import Damping, Sizes, Split, SquareRoot, TraceRatio, Undivided
 from kfac_family.engine.recipe import Recipe
 from kfac_family.methods.ekfac import EKFAC
+from kfac_family.methods.foof import FOOF
 from kfac_family.methods.kbfgs import KBFGS, KBFGSL
 from kfac_family.methods.kfac import KFAC
+from kfac_family.methods.kl_shampoo import KLShampoo
+from kfac_family.methods.muon import Muon
 from kfac_family.methods.newton_cg import NewtonCG
 from kfac_family.methods.shampoo import Shampoo
 from kfac_family.methods.soap import SOAP
@@ -37,7 +44,7 @@ from kfac_family.objective.evaluation import Evaluation
 from kfac_family.objective.loss_terms import LossTerms
 from kfac_family.optimizer import SecondOrder
 from kfac_family.steps.bounds import ChangeLimit, NormConstraint, TrustRegion
-from kfac_family.steps.rules import Averaging, Backtracking, Grafting, Momentum, QuadraticModel, StepRule
+from kfac_family.steps.rules import Averaging, Backtracking, Grafting, Momentum, Nesterov, QuadraticModel, StepRule
 from kfac_family.steps.solvers import ConjugateGradient, Direct, Solver
 from kfac_family.steps.step import Step
 from kfac_layers import ADAPTERS, Columns, Layout, Rows, Sample, Use, adapter, mark_loss
@@ -55,6 +62,7 @@ __all__ = [
     "DEFAULTS_VERSION",
     "EKFAC",
     "ESTIMATORS",
+    "FOOF",
     "KBFGS",
     "KBFGSL",
     "KFAC",
@@ -78,6 +86,7 @@ __all__ = [
     "CorrectedEigenbasis",
     "CurvatureOperator",
     "Damping",
+    "DenseJacobian",
     "Diagonal",
     "Direct",
     "DoubleDamping",
@@ -91,7 +100,11 @@ __all__ = [
     "GradientMoments",
     "Grafting",
     "HessianAction",
+    "InputMoments",
+    "InputSide",
     "Interval",
+    "KLEigenbasis",
+    "KLShampoo",
     "Kronecker",
     "Layout",
     "LevenbergMarquardt",
@@ -100,10 +113,13 @@ __all__ = [
     "MomentFactor",
     "Momentum",
     "Move",
+    "Muon",
     "Need",
+    "Nesterov",
     "NewtonCG",
     "NormConstraint",
     "NumericalFailure",
+    "Orthogonalised",
     "PairFactor",
     "Part",
     "Policy",
@@ -114,6 +130,7 @@ __all__ = [
     "Recipe",
     "Relaxing",
     "Repair",
+    "RootMeanSquare",
     "Rows",
     "Rule",
     "Sample",

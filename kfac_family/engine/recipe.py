@@ -106,16 +106,17 @@ class Recipe(Part, saved_as="recipe"):
             raise ValueError(
                 f"The solver {type(solver).__name__} needs an estimator. Give one, or use solver=ConjugateGradient()."
             )
-        if Need.STATISTICS in self.needs and not (estimators and all(each.source.records for each in estimators)):
+        is_curvature = all(each.source.measures_curvature for each in estimators)
+        if Need.STATISTICS in self.needs and not (estimators and is_curvature):
             asking = [type(part).__name__ for part in self._controls() if Need.STATISTICS in part.needs]
             raise ValueError(
                 f"{' and '.join(asking) or 'Relative damping'} needs the size of the loss's curvature, "
                 "which only an estimator with a Fisher or Secant source measures."
             )
-        if not all(each.source.records for each in estimators) and (policy.needs or solver.needs):
+        if not is_curvature and (policy.needs or solver.needs):
             raise ValueError(
                 f"{type(policy if policy.needs else solver).__name__} takes lambda as damping of the "
-                "curvature, but for gradient moments it is only an epsilon."
+                "curvature, but for moments of the gradient or of the inputs it is only an epsilon."
             )
         for rule in () if policy.relative or policy.needs else (rule for each in estimators for rule in each.rules()):
             rule.check_damping(policy.value)

@@ -76,6 +76,21 @@ class Momentum(StepRule):
         step.signal = signal
 
 
+@STEP_RULES.register("nesterov")
+class Nesterov(Momentum):
+    """Looks ahead: beta M + (1 - beta) D takes the place of D. Blocks whose rule is Adam's get M itself."""
+
+    def shape_signal(self, step: Step) -> None:
+        gradient, blocks = step.signal, step.preconditioner.blocks.of_name if step.preconditioner else {}
+        super().shape_signal(step)
+        for group, part in step.by_group(step.signal):
+            if names := [name for name in part if name not in blocks or blocks[name].rule.looks_ahead]:
+                beta = group["momentum"]
+                weights = [(1 - beta) / (1 - beta * self.missing.get(name, 0.0)) for name in names]
+                ahead = torch._foreach_lerp([part[name] for name in names], [gradient[name] for name in names], weights)
+                step.signal = step.signal | dict(zip(names, ahead, strict=True))
+
+
 @STEP_RULES.register("averaging")
 class Averaging(StepRule):
     """Keeps the weights at `share` of the way from the plain iterate z to its running average x.

@@ -12,7 +12,8 @@ from kfac_family.core.part import Need, Part
 from kfac_family.core.vectors import Vector
 from kfac_family.curvature.estimation.block import Block
 from kfac_family.curvature.estimation.preconditioner import Preconditioner
-from kfac_family.curvature.exact.operators import GaussNewtonOperator
+from kfac_family.curvature.exact.jacobians import DenseJacobian
+from kfac_family.curvature.exact.operators import MAX_STORED_BYTES, GaussNewtonOperator
 from kfac_family.objective.batch import Batch
 from kfac_family.objective.groups import l2_of
 from kfac_family.objective.model import WrappedModel
@@ -60,6 +61,20 @@ class Step(Objective):
         """The estimator's blocks that have a gradient and statistics, in the order of the forward pass."""
         blocks = self.preconditioner.blocks.in_forward_order() if self.preconditioner else []
         return [block for block in blocks if block.factorised and block.covers_any(self.parameters)]
+
+    def to_matrices(self, vector: Vector) -> list[Tensor]:
+        """A vector as one matrix (groups, outputs, inputs) for each of `blocks`."""
+        return [block.layout.gather(vector) for block in self.blocks]
+
+    def from_matrices(self, matrices: Sequence[Tensor]) -> Vector:
+        """The inverse of `to_matrices`. What is in none of `blocks` is zero."""
+        vector = {name: self.like.new_zeros(each.shape) for name, each in self.parameters.items()}
+        for block, matrix in zip(self.blocks, matrices, strict=True):
+            layout = block.layout
+            if (shape := (layout.groups, layout.outputs, layout.inputs))[-max(matrix.ndim, 2) :] != matrix.shape:
+                raise ValueError(f"The block of {layout.names[0]} has shape {shape}, not {tuple(matrix.shape)}.")
+            layout.scatter(matrix.contiguous().view(shape), vector)
+        return vector
 
     def precondition(self, vector: Vector) -> Vector:
         """The estimator's inverse times a vector, or without an estimator the vector itself."""
@@ -127,8 +142,16 @@ class Step(Objective):
                 form = form + l2_of(group) * flat @ flat.T
         return form
 
+    def jacobian(self, max_bytes: int = MAX_STORED_BYTES) -> DenseJacobian:
+        """The outputs' Jacobian on the data of `curvature_times`, without the L2 term. Every rank gets all of it.
+
+        Each call makes it anew. It raises `MemoryError` first, if it and its whitened form would exceed `max_bytes`.
+        """
+        self.undo()
+        return self._operator.jacobian(max_bytes)
+
     @cached_property
     def _operator(self) -> GaussNewtonOperator:
         if self._curvature is None or Need.CURVATURE not in self._curvature.needs:
-            raise ValueError("A part that takes Gauss-Newton products must declare `needs = kf.Need.CURVATURE`.")
+            raise ValueError("A part that takes products or the Jacobian must declare `needs = kf.Need.CURVATURE`.")
         return _StepOperator(self._curvature, self.parameters)

@@ -12,7 +12,7 @@ import kfac_family as kf
 from layers.checks import tensors_in
 
 SECOND_ORDER = [name for name, build in kf.METHODS.items() if isinstance(build(nn.Linear(2, 2)), kf.SecondOrder)]
-WITHOUT_LAYERS = {"shampoo", "soap", "newton-cg-paper"}
+WITHOUT_LAYERS = {"shampoo", "soap", "muon", "kl-shampoo", "newton-cg-paper"}
 every_method = pytest.mark.parametrize("method", SECOND_ORDER)
 every_layer_method = pytest.mark.parametrize("method", sorted(set(SECOND_ORDER) - WITHOUT_LAYERS))
 

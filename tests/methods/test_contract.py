@@ -11,7 +11,7 @@ import kfac_family as kf
 import oracles
 
 POLICY_ARGUMENTS = {"scheduled": lambda index: 0.3 * 0.9**index}
-MOMENTS = ("shampoo", "soap")
+MOMENTS = ("shampoo", "soap", "muon", "kl-shampoo", "foof")
 
 
 def refusal(estimator, policy, rule, solver):

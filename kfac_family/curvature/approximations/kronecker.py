@@ -63,7 +63,7 @@ class Kronecker(TwoSided, groupwise=True):
 class Entrywise(Rule, groupwise=True):
     """P = M / (curvature + lambda)^power, from an estimate of the curvature's diagonal. Power 0 is plain descent."""
 
-    reads = frozenset({"probes", "pairs", "gradients"})
+    reads = frozenset({"probes", "pairs", "gradients", "inputs"})
     reads_rows = False
     cheap = True
 

@@ -40,6 +40,7 @@ class Rule(Part, ABC, groupwise=True):
     sums_positions = False  # whether it combines an example's positions before squaring
     cheap = False  # whether it is factorised whenever it has new statistics
     learns = False  # whether it has `measure_again` and `learn`, for a source that replays the batch
+    looks_ahead = True  # whether `Nesterov` does so for its blocks
     damping_tolerance = 1.1  # lambda may move by this factor before the block is factorised out of turn
     layout: Layout
 

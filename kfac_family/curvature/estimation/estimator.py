@@ -30,6 +30,8 @@ class Estimator(Part):
         by_kind: Other rules for some kinds of layer: "linear", "conv", "recurrent", "embedding", "norm".
         fallback: The rule for parameters that no adapter shaped. By default a matrix gets Kronecker factors from
             gradients of the whole of it, and a vector a diagonal.
+        fallback_for: Under a source of gradients, the names of matrices that take the fallback as vectors do, each
+            with the reason that `summary()` is to give.
         statistics: When to observe.
         inverses: When to factorise.
         decay: Of the running averages, for each observation.
@@ -39,6 +41,8 @@ class Estimator(Part):
         max_width: A side gets no dense matrices if those of all its groups would outgrow one matrix this wide.
     """
 
+    transient = ("fallback_for",)  # each block saves what it got
+
     def __init__(
         self,
         source: Source,
@@ -46,6 +50,7 @@ class Estimator(Part):
         *,
         by_kind: Mapping[str, Rule] | None = None,
         fallback: Rule | None = None,
+        fallback_for: Mapping[str, str] | None = None,
         statistics: int | Interval = 1,
         inverses: int | Interval = 1,
         decay: float = 0.9,
@@ -56,6 +61,7 @@ class Estimator(Part):
     ) -> None:
         self.source = settings.instance("source", source, Source)
         self.rule, self.by_kind, self.fallback = rule, dict(by_kind or {}), fallback
+        self.fallback_for = dict(fallback_for or {})
         for each in self.rules():
             if source.provides not in settings.instance("rule", each, Rule).reads:
                 raise ValueError(
@@ -96,7 +102,9 @@ class Estimator(Part):
     def block(self, layout: Layout, index: int, reason: str = "") -> Block:
         is_vector = 1 in (layout.inputs, layout.outputs)
         rule = self.by_kind.get(layout.kind, self.rule)
-        if layout.kind == WHOLE if self.source.records else is_vector:
+        if not self.source.records and not is_vector:
+            reason = self.fallback_for.get(layout.names[0], "")
+        if layout.kind == WHOLE if self.source.records else is_vector or reason:
             # A diagonal would miss how a matrix's entries move together, and can be too small by its width.
             rule = self.fallback or (Entrywise() if is_vector else Kronecker())
         wide_inputs, wide_outputs = (
@@ -104,7 +112,9 @@ class Estimator(Part):
         )
         # One-hot rows have a diagonal second moment, so nothing is lost there.
         wide_inputs |= layout.one_hot and self.sharing == "expand"
-        return Block(layout, rule.fitted(layout, wide_inputs, wide_outputs), index, reason)
+        block = Block(layout, rule.fitted(layout, wide_inputs, wide_outputs), index, reason)
+        block.stacks_updates &= not self.source.relates_blocks
+        return block
 
     def weight(self, block: Block) -> float:
         """The share of the next observation in a block's averages."""

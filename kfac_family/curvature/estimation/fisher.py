@@ -47,16 +47,22 @@ class Fisher(Source):
                 reach = cache(partial(_reach, evaluation, uses, uniform)) if self.fisher == "exact" else gradients.copy
                 for block, sample in layers:
                     drop_padding(block, sample, evaluation.terms.padded, reach)
-            for block, sample in layers:
-                inputs = sample.inputs()
-                if index == 0:
-                    block.add_inputs(accumulator, sample, inputs)
-                block.add_outputs(accumulator, sample, inputs, sample.outputs(gradients))
+            self.measure_probe(targets, gradients, accumulator, first=index == 0)
             for (block, _), gradient in zip(targets.wholes, whole_gradients, strict=True):
                 if gradient is not None:
                     # The examples' probes are independent, so their sum has the Fisher block as its covariance.
                     matrix = block.layout.gather({block.layout.names[0]: precise(gradient.to_dense())})
                     accumulator.add(block.layout, second_moments(block.rule, matrix), 1)
+
+    def measure_probe(
+        self, targets: Targets, gradients: dict[Use, Tensor], accumulator: Accumulator, first: bool
+    ) -> None:
+        """Add the layers' sums for one probe, whose `gradients` are at their outputs. Inputs count with the `first`."""
+        for block, sample in targets.layers:
+            inputs = sample.inputs()
+            if first:
+                block.add_inputs(accumulator, sample, inputs)
+            block.add_outputs(accumulator, sample, inputs, sample.outputs(gradients))
 
     def complete(self, block: Block, sums: Sums, of_loss: Sums, gradient: Callable[[], Tensor]) -> Sums:
         if block.layout.kind != WHOLE:

@@ -54,8 +54,9 @@ class Measurement:
             if targets and self.sizes_loss:
                 accumulator.add(LOSS, {REMAINING_LOSS: evaluation.terms.remaining_loss()}, 1)
             # Sources that read the real backward pass go last, because it frees the graph.
-            for index in sorted(targets, key=lambda index: Need.REPLAY in blocks.estimators[index].source.needs):
-                blocks.estimators[index].source.measure(evaluation, targets[index], accumulator, uniform())
+            sources = {index: blocks.estimators[index].source for index in targets}
+            for index in sorted(sources, key=lambda at: (sources[at].goes_last, Need.REPLAY in sources[at].needs)):
+                sources[index].measure(evaluation, targets[index], accumulator, uniform())
 
         return observe
 
@@ -94,5 +95,8 @@ class Measurement:
             elif block.layout.kind == WHOLE and estimator.source.records and name in self.blocks.trainable:
                 whole = block, self.model.parameters[name]
                 targets.setdefault(block.estimator_index, Targets([], [])).wholes.append(whole)
+        places = {block: at for at, block in enumerate(self.blocks.in_forward_order())} if targets else {}
+        for each in targets.values():
+            each.layers.sort(key=lambda layer: places[layer[0]])
         Sample.share_inputs(sample for each in targets.values() for _, sample in each.layers)
         return targets

@@ -20,7 +20,7 @@ LOSS = "loss"  # the owner, in an accumulator, of sums that belong to no block
 class Targets(NamedTuple):
     """The blocks to measure in one evaluation."""
 
-    layers: list[tuple[Block, Sample]]
+    layers: list[tuple[Block, Sample]]  # in the order of the forward pass
     wholes: list[tuple[Block, Tensor]]  # parameters that no adapter shaped
 
 
@@ -33,6 +33,13 @@ class Source(Part, groupwise=True):
 
     provides: ClassVar[str]  # matched against what a rule `reads`
     records: ClassVar[bool] = True  # whether it needs the layers' rows
+    relates_blocks: ClassVar[bool] = False  # whether a block's statistics involve others, so that it is not stacked
+    goes_last: ClassVar[bool] = False  # whether it reads `evaluation.loss_gradients`, which frees the graph
+
+    @property
+    def measures_curvature(self) -> bool:
+        """Whether its statistics tell the size of the loss's curvature, so that lambda is in the same units."""
+        return self.records
 
     def serve(self, rules: Sequence[Rule], needs: Need) -> None:
         """Learn who will read the statistics, so as to skip those that nobody does."""

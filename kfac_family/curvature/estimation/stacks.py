@@ -122,8 +122,8 @@ def stacks(
             form: Hashable = block.factorised
         else:
             form = _shapes(block) if products and block.stacks_products else block
-        key = block.estimator_index, block.layout.shape, form, block.rule.stage(), apart and apart(block)
-        alike.setdefault(key, []).append(block)
+        key = block.estimator_index, not block.reason, block.layout.shape, form, block.rule.stage()
+        alike.setdefault((key, apart and apart(block)), []).append(block)
     result = []
     for group in alike.values():
         layout = group[0].layout

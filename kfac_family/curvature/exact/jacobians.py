@@ -1,7 +1,7 @@
 """Products with the Jacobian of the model's outputs, for vectors stacked along a first axis."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -55,12 +55,6 @@ def differentiable_gradient(outputs: Results, inputs: Vector, seeds: Vector) -> 
         return {name: tensor.squeeze(0) for name, tensor in stacked.items()}
 
 
-class Jacobian(Protocol):
-    def times(self, block: Vector) -> Vector: ...
-
-    def transposed_times(self, block: Vector) -> Vector: ...
-
-
 class AutodiffJacobian:
     """J' u is linear in u, so differentiating it by u gives J v on the one retained graph."""
 
@@ -100,3 +94,23 @@ class StoredJacobian:
 
     def transposed_times(self, block: Vector) -> Vector:
         return vectors.unflatten(vectors.flatten(block, lead=1).to(self.matrix.dtype) @ self.matrix, self.parameters)
+
+
+@dataclass(frozen=True)
+class DenseJacobian:
+    """The Jacobian of a batch's outputs. Its rows go by rank, chunk, term of the loss, example and output.
+
+    Its columns are those of `flatten`. Outputs that several terms read may appear once for each.
+    """
+
+    matrix: Tensor  # J, (rows, weights)
+    whitened: Tensor  # W = S'J for the loss's Hessian S S' at the outputs, so that W'W is the Gauss-Newton matrix
+    output_gradient: Tensor  # r, (rows,), so that J'r is the gradient of the loss, penalties on the weights aside
+    parameters: Vector
+
+    def flatten(self, vector: Vector) -> Tensor:
+        """A vector as one entry for each column."""
+        return vectors.flatten({name: vector[name] for name in self.parameters})
+
+    def unflatten(self, flat: Tensor) -> Vector:
+        return vectors.unflatten(flat, self.parameters)

@@ -1,6 +1,6 @@
 """The exact curvature matrices: Gauss-Newton, Hessian, Fisher and empirical Fisher."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import inf
 
 import torch
@@ -12,7 +12,7 @@ from kfac_family.core.part import Need
 from kfac_family.core.vectors import Vector
 from kfac_family.curvature.exact.jacobians import (
     AutodiffJacobian,
-    Jacobian,
+    DenseJacobian,
     StoredJacobian,
     differentiable_gradient,
     differentiate,
@@ -22,7 +22,10 @@ from kfac_family.curvature.exact.probes import uniform_source
 from kfac_family.objective.batch import Batch, Closures
 from kfac_family.objective.evaluation import Evaluation
 from kfac_family.objective.model import WrappedModel
+from kfac_layers.graph import pull, shape_of
+from kfac_layers.hessians import OutputHessian
 from kfac_layers.outputs import Outputs, precise
+from kfac_layers.terms import Curvature
 
 MAX_STORED_BYTES = 2**31
 # Up to this many numbers, two products with the stored Jacobian beat two passes over the graph.
@@ -42,14 +45,21 @@ class HessianOperator(CurvatureOperator):
 class Sandwich:
     """J' H J for one evaluation, where H acts on each term's outputs."""
 
-    def __init__(self, jacobian: Jacobian, middles: Sequence[Callable[[Tensor], Tensor]], store_after: float) -> None:
+    jacobian: AutodiffJacobian | StoredJacobian
+
+    def __init__(
+        self, jacobian: AutodiffJacobian, middles: Sequence[Callable[[Tensor], Tensor]], store_after: float
+    ) -> None:
         self.jacobian, self.middles, self._store_after = jacobian, middles, store_after
+
+    def stored(self) -> StoredJacobian:
+        return self.jacobian if isinstance(self.jacobian, StoredJacobian) else StoredJacobian(self.jacobian)
 
     def halves(self, block: Vector) -> tuple[Vector, Vector]:
         """J v and H J v."""
         self._store_after -= len(next(iter(block.values())))
-        if self._store_after < 0 and isinstance(self.jacobian, AutodiffJacobian):
-            self.jacobian = StoredJacobian(self.jacobian)
+        if self._store_after < 0:
+            self.jacobian = self.stored()
         pushed = {term: precise(tensor) for term, tensor in self.jacobian.times(block).items()}
         return pushed, {term: self.middles[int(term)](tensor) for term, tensor in pushed.items()}
 
@@ -92,6 +102,49 @@ class GaussNewtonOperator(CurvatureOperator):
 
         self.for_each(accumulate)
         return self.batch.wrapped.ranks.add_up([form])[0]
+
+    def jacobian(self, max_bytes: int) -> DenseJacobian:
+        """J and its whitened form over all chunks and ranks. The rows are counted before any is made."""
+        like, ranks, columns = self.batch.like, self.batch.wrapped.ranks, self.shape[0]
+        sizes: list[int] = []
+        self.for_each(lambda product, *_: sizes.extend(each.numel() for each in product.jacobian.outputs.values()))
+        counts = ranks.exchange(sum(sizes))
+        rows, start = sum(counts), sum(counts[: ranks.index])
+        if (needed := 2 * rows * columns * like.itemsize) > max_bytes:
+            raise MemoryError(
+                f"A {rows} x {columns} Jacobian and its whitened form need {needed / 2**30:.3g} GiB, over the limit of "
+                f"{max_bytes / 2**30:.3g} GiB. Give fewer examples as step(closure, curvature=...), or raise max_bytes."
+            )
+        results = like.new_zeros(rows, columns), like.new_zeros(rows, columns), like.new_zeros(rows)
+        targets = zip(*(each[start : start + sum(sizes)].split(sizes or [0]) for each in results), strict=True)
+
+        def fill(product: Sandwich, evaluation: Evaluation, weight: float) -> None:
+            terms = [each for term in evaluation.terms.curvatures(self.exact) for each in _gradients(term, like)]
+            own = product.stored().matrix.split([gradient.numel() for _, gradient in terms]) if terms else ()
+            for (hessian, gradient), block in zip(terms, own, strict=True):
+                matrix, whitened, residual = next(targets)
+                width = gradient.shape[-1]
+                units = torch.eye(width, dtype=like.dtype, device=like.device)
+                root = torch.stack([hessian.root_times(unit.expand_as(gradient)) for unit in units], dim=-2)
+                root = root.to(like).reshape(-1, width, width) * weight**0.5
+                torch.bmm(root, matrix.copy_(block).view(-1, width, columns), out=whitened.view(-1, width, columns))
+                residual.copy_(gradient.flatten() * weight)
+
+        self.for_each(fill)
+        matrix, whitened, residual = (ranks.add_up([each])[0] for each in results)
+        return DenseJacobian(matrix, whitened, residual, self.parameters)
+
+
+def _gradients(term: Curvature, like: Tensor) -> Iterator[tuple[OutputHessian, Tensor]]:
+    """Each of the term's Hessians, with the gradient at its outputs unless an earlier one had that."""
+    edges = list(dict.fromkeys(edge for hessian in term.hessians for edge in hessian.outputs.edges))
+    found = dict(zip(edges, pull(term.seeds, edges, held=edges), strict=True)) if edges else {}
+    for hessian in term.hessians:
+        own = ((edge, found.pop(edge, None)) for edge in hessian.outputs.edges)
+        yield (
+            hessian,
+            hessian.outputs.arrange(*(like.new_zeros(shape_of(e)) if g is None else g.to(like) for e, g in own)),
+        )
 
 
 class SampledFisherOperator(GaussNewtonOperator):
