@@ -46,7 +46,9 @@ def _heads(model: nn.Module) -> list[nn.Module]:
         width = _width(layer, "out_features", "out_channels")
         return not any(width % read == 0 for other, read in reads.items() if read and other is not layer)
 
-    ends = [layer for layer in layers if isinstance(layer, nn.Linear) and layer not in inner and is_unread(layer)]
+    ends: list[nn.Module] = [
+        layer for layer in layers if isinstance(layer, nn.Linear) and layer not in inner and is_unread(layer)
+    ]
     return ends if len(ends) == 1 and not is_unread(layers[-1]) else layers[-1:]
 
 

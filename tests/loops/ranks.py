@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import kfac_family as kf
 from loops.harness import METHODS, Mixed, batch, build, mlp, needs_closure, noisy, seeded, through_a_file, weights
+from methods.woodbury import woodbury
 
 SHARES = {1: [12], 2: [5, 7], 3: [2, 6, 4]}
 STEPS = range(3)
@@ -195,6 +196,15 @@ def curvature_on_a_subsample(method):
     return team
 
 
+def a_solver_on_the_jacobian(method):
+    team = Team(method)
+    team.optimizer = woodbury(team.model)
+    team.step([team.closure(x, y) for x, y in team.chunks(0)])
+    team.step(team.closure(*team.share(1, {1: [12], 2: [0, 12], 3: [5, 0, 7]})))
+    team.step(team.closure(*team.share(2)), curvature=team.closure(*team.share(3)))
+    return team
+
+
 def sampled_with_every_kind_of_block(method):
     return Team(method, Mixed, exact=False).train(range(2))
 
@@ -214,6 +224,7 @@ EXACT = {
         (a_loss_inside_the_wrapper, ["kfac", "newton-cg"]),
         (recorded_inside_the_wrapper, ["kfac", "kfac-paper"]),
         (curvature_on_a_subsample, ["newton-cg", "newton-cg-paper"]),
+        (a_solver_on_the_jacobian, ["newton-cg-paper"]),
     ]
 }
 CASES = EXACT | {"sampled": (sampled_with_every_kind_of_block, METHODS)}

@@ -115,7 +115,10 @@ def test_a_step_that_measures_nothing_adds_no_kernel_for_a_layer(method, device)
     assert added_to_the_gradient(12) == added_to_the_gradient(3)
 
 
-@pytest.mark.parametrize("method", [*METHODS, kf.KBFGS.paper, kf.KBFGSL.paper, kf.KFAC.paper, kf.EKFAC, kf.Shampoo])
+@pytest.mark.parametrize(
+    "method",
+    [*METHODS, kf.KBFGS.paper, kf.KBFGSL.paper, kf.KFAC.paper, kf.EKFAC, kf.Shampoo, kf.Muon, kf.KLShampoo, kf.FOOF],
+)
 def test_stacked_blocks_take_the_steps_of_single_ones(method, device, monkeypatch):
     def trained(model):
         model.dense[1][1].bias.requires_grad_(False)

@@ -107,7 +107,9 @@ class GaussNewtonOperator(CurvatureOperator):
         """J and its whitened form over all chunks and ranks. The rows are counted before any is made."""
         like, ranks, columns = self.batch.like, self.batch.wrapped.ranks, self.shape[0]
         sizes: list[int] = []
-        self.for_each(lambda product, *_: sizes.extend(each.numel() for each in product.jacobian.outputs.values()))
+        self.for_each(
+            lambda product, *_: sizes.extend(each.shape.numel() for each in product.jacobian.outputs.values())
+        )
         counts = ranks.exchange(sum(sizes))
         rows, start = sum(counts), sum(counts[: ranks.index])
         if (needed := 2 * rows * columns * like.itemsize) > max_bytes:
