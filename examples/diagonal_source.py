@@ -7,12 +7,12 @@ from torch import nn
 import kfac_family as kf
 
 
-class DiagonalHessian(kf.Source):
+class DiagonalHessian(kf.Fisher):
     """One backward pass for each output. The examples must not interact, as they do under BatchNorm."""
 
-    provides = "probes"
-
     def measure(self, evaluation, targets, accumulator, uniform):
+        if targets.wholes:  # parameters of no layer keep K-FAC's probes
+            super().measure(evaluation, kf.Targets([], targets.wholes), accumulator, uniform)
         for block, sample in targets.layers:
             block.add_inputs(accumulator, sample, sample.inputs())
         for hessian in evaluation.terms.hessians():

@@ -218,7 +218,7 @@ def test_only_the_oversized_side_loses_its_dense_factor(device, method):
     embedding, head = (summary_of(optimizer)[name] for name in ("0.weight", "1.weight"))
     assert head.note.startswith("the output side is wider than max_width")
     assert "diagonal" in embedding.approximation.lower().split(",")[0]
-    assert "diagonal" not in (embedding.approximation.split(",")[1] + head.approximation.split(",")[0]).lower()
+    assert "diagonal" not in (embedding.approximation.partition(",")[2] + head.approximation.split(",")[0]).lower()
     assert embedding.bytes + head.bytes < 400 * 50_000 * 4
 
 

@@ -59,6 +59,12 @@ def test_muon_is_torchs_muon_and_adamw(device):
         assert error(ours - first, theirs - first) < (3e-2 if any(theirs is each for each in hidden) else 3e-4)
 
 
+@pytest.mark.parametrize(("half_precision", "tolerance"), [(True, 3e-2), (False, 1e-4)])
+def test_muon_in_half_precision_stays_near_float64(half_precision, tolerance, device):
+    rule, matrix = kf.Orthogonalised(half_precision=half_precision), 1e-6 * torch.randn(1, 160, 128, device=device)
+    assert error(rule.apply(matrix), rule.apply(matrix.double())) < tolerance
+
+
 def choices(model, **settings):
     """The note on each matrix that takes Adam."""
     opt = kf.Muon(model, **settings)
@@ -165,7 +171,7 @@ def test_kl_shampoo_keeps_its_step_length_through_zero_and_rank_one_gradients(de
 @pytest.mark.parametrize("bound", [None, 1e-5])
 def test_foof_follows_the_transcription(bound, device):
     layers = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(12, 3))
-    model = Model(lambda m, x: m.layers(x) * m.scale, scale=nn.Parameter(torch.ones(3)), layers=layers)
+    model = Model(lambda m, x: m.layers(x) * m.scale.exp(), scale=nn.Parameter(torch.zeros(3)), layers=layers)
     model.to(device, torch.float64)
     opt = kf.FOOF(model, norm_constraint=bound, statistics=1, inverses=1)
     moments, m = [0, 0], [0, 0, 0]
