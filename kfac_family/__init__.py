@@ -6,6 +6,8 @@ from kfac_family.core.registries import DAMPING, ESTIMATORS, METHODS, SOLVERS, S
 from kfac_family.core.vectors import NumericalFailure
 from kfac_family.curvature.approximations.adam_eigenbasis import AdamEigenbasis
 from kfac_family.curvature.approximations.bfgs import BFGS, LBFGS, HessianAction, PairFactor
+from kfac_family.curvature.approximations.block_diagonal import KroneckerOperator
+from kfac_family.curvature.approximations.block_factors import BlockFactors
 from kfac_family.curvature.approximations.eigenbasis import CorrectedEigenbasis, Eigenbasis
 from kfac_family.curvature.approximations.factors import Cholesky, Diagonal, Eigen, Factor, MomentFactor
 from kfac_family.curvature.approximations.input_side import InputSide
@@ -19,6 +21,7 @@ from kfac_family.curvature.estimation.block import Block
 from kfac_family.curvature.estimation.blocks import Blocks
 from kfac_family.curvature.estimation.estimator import Estimator
 from kfac_family.curvature.estimation.fisher import Fisher
+from kfac_family.curvature.estimation.fitting import ekfac, kfac
 from kfac_family.curvature.estimation.interval import Interval
 from kfac_family.curvature.estimation.moments import GradientMoments, InputMoments
 from kfac_family.curvature.estimation.preconditioner import Preconditioner
@@ -48,7 +51,7 @@ from kfac_family.steps.rules import Averaging, Backtracking, Grafting, Momentum,
 from kfac_family.steps.solvers import ConjugateGradient, Direct, Solver
 from kfac_family.steps.step import Step
 from kfac_layers import ADAPTERS, Columns, Layout, Rows, Sample, Use, adapter, mark_loss
-from kfac_layers.reduction import as_mean, as_sum
+from kfac_layers.reductions.reading import as_mean, as_sum
 
 __version__ = "0.1.0"
 
@@ -76,6 +79,7 @@ __all__ = [
     "Averaging",
     "Backtracking",
     "Block",
+    "BlockFactors",
     "Blocks",
     "ChangeLimit",
     "CheckpointError",
@@ -106,6 +110,7 @@ __all__ = [
     "KLEigenbasis",
     "KLShampoo",
     "Kronecker",
+    "KroneckerOperator",
     "Layout",
     "LevenbergMarquardt",
     "LongSeries",
@@ -158,10 +163,12 @@ __all__ = [
     "adapter",
     "as_mean",
     "as_sum",
+    "ekfac",
     "empirical_fisher",
     "fisher",
     "ggn",
     "hessian",
+    "kfac",
     "mark_loss",
     "saved",
 ]

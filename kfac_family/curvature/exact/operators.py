@@ -23,9 +23,9 @@ from kfac_family.objective.batch import Batch, Closures
 from kfac_family.objective.evaluation import Evaluation
 from kfac_family.objective.model import WrappedModel
 from kfac_layers.graph import pull, shape_of
-from kfac_layers.hessians import OutputHessian
 from kfac_layers.outputs import Outputs, precise
-from kfac_layers.terms import Curvature
+from kfac_layers.terms.curvature import Curvature
+from kfac_layers.terms.hessians import OutputHessian
 
 MAX_STORED_BYTES = 2**31
 # Up to this many numbers, two products with the stored Jacobian beat two passes over the graph.

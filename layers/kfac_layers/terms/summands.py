@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn._reduction import get_enum
 
-from kfac_layers.boundary import Boundary
 from kfac_layers.graph import Edge, Node, add_to, notes_on, operation, pull, shape_of
+from kfac_layers.operations import is_mean, reduced_count
 from kfac_layers.outputs import precise
-from kfac_layers.terms import Recognised
+from kfac_layers.terms.boundary import Boundary
+from kfac_layers.terms.curvature import Recognised
 
 FUNCTION = "kfac_layers.function"  # in a node's metadata: the loss function of torch that made it
 
@@ -30,17 +31,21 @@ class Summand:
     marked: bool
     piecewise_linear: bool
 
+    @property
+    def linear(self) -> bool:
+        return not self.softmaxes and not self.curved
 
-@dataclass
-class Parts:
+
+class Parts(NamedTuple):
     recognised: list[tuple[Recognised, Tensor]]  # each with the loss's derivative by it
-    summands: list[Summand] = field(default_factory=list)
+    summands: list[Summand]
 
 
 def take_apart(boundary: Boundary, root: Edge, seed: Tensor, recognised: Sequence[Recognised]) -> Parts:
     """A marked loss is taken apart in its turn, with the size of the loss's derivative by it as its seed."""
     terms = [term for term in recognised if term.edge[0] in boundary.recognised]
-    marks, parts = {node for node, _ in boundary.marks}, Parts([])
+    marks = {node for node, _ in boundary.marks}
+    summands: list[Summand] = []
     weights: dict[Edge, Tensor] = {}
     pending, top = {root: seed}, root
 
@@ -59,13 +64,12 @@ def take_apart(boundary: Boundary, root: Edge, seed: Tensor, recognised: Sequenc
             seeds = boundary.descend({edge: weight}, passes)
             add_to(closed, [(each, seeds.pop(each)) for each in list(seeds) if not is_open(each[0])])
             seeds = {each: seed for each, seed in seeds.items() if _reads_anything(boundary, each)}
-            parts.summands += _summands(boundary, edge, precise(weight).abs().amax(), seeds, marked) if seeds else []
+            summands += _summands(boundary, edge, precise(weight).abs().amax(), seeds, marked) if seeds else []
         inner = [edge for edge in boundary.marks if edge != top] if closed else []
         found = pull(closed, [*(term.edge for term in terms), *inner], held=inner)
         add_to(weights, zip((term.edge for term in terms), found, strict=False))
         add_to(pending, zip(inner, found[len(terms) :], strict=True))
-    parts.recognised = [(term, weights[term.edge]) for term in terms if term.edge in weights]
-    return parts
+    return Parts([(term, precise(weights[term.edge])) for term in terms if term.edge in weights], summands)
 
 
 def _scalar_sums(boundary: Boundary) -> set[Node]:
@@ -131,10 +135,9 @@ def _factor(boundary: Boundary, node: Node, like: Tensor) -> Tensor | float:
             return 1.0
         size = torch.as_tensor(other, dtype=like.dtype, device=like.device).reshape(()).abs()
         return size if name == "Mul" else 1 / size
-    if node in boundary.outputs or (name != "Mean" and getattr(node, "_saved_reduction", None) != get_enum("mean")):
+    if node in boundary.outputs or not is_mean(node):
         return 1.0
-    count = shape_of(boundary.edges(node)[0]).numel() / max(1, shape_of((node, 0)).numel())
-    return 1 / (float(getattr(node, "_saved_total_weight", count)) or 1.0)
+    return 1 / (reduced_count(node, boundary.edges(node)[0]) or 1.0)
 
 
 def softmax_of(node: Node) -> Node:
