@@ -1,8 +1,11 @@
 """What fitting K-FAC and EKFAC over a few batches costs, in units of curvlinops' time for the same matrix."""
 
+from itertools import islice
+
 import pytest
 import torch
 from torch import nn
+from workloads import Workload
 
 import kfac_family as kf
 
@@ -34,14 +37,18 @@ def sequence():
 MODELS = {"mlp": (mlp, (784,)), "cnn": (cnn, (3, 16, 16)), "sequence": (sequence, (32, 64))}
 
 
-def fits(method, fisher, network, batch_size, device):
-    """Ours and theirs. Theirs skips its checks and is told the sizes, so that it reads the data no more often."""
-    (build, shape), loss_of = MODELS[network], nn.CrossEntropyLoss()
-    model = build().to(device)
+def random_batches(network, batch_size, device):
+    build, shape = MODELS[network]
     data = [
         (torch.randn(batch_size, *shape, device=device), torch.randint(CLASSES, (batch_size,), device=device))
         for _ in range(BATCHES[batch_size])
     ]
+    return build().to(device), data
+
+
+def fits(method, fisher, model, data):
+    """Ours and theirs. Theirs skips its checks and is told the sizes, so that it reads the data no more often."""
+    loss_of = nn.CrossEntropyLoss()
 
     def ours():
         return getattr(kf, method)(model, data, fisher, loss=lambda batch: loss_of(model(batch[0]), batch[1]))
@@ -55,7 +62,7 @@ def fits(method, fisher, network, batch_size, device):
             fisher_type={"exact": "type-2", "sampled": "mc"}[fisher],
             separate_weight_and_bias=False,
             check_deterministic=False,
-            num_data=len(data) * batch_size,
+            num_data=sum(len(inputs) for inputs, _ in data),
             num_per_example_loss_terms=1,
         )
         return matrix.trace  # it fits on first use
@@ -68,5 +75,13 @@ def fits(method, fisher, network, batch_size, device):
 @pytest.mark.parametrize("fisher", ["exact", "sampled"])
 @pytest.mark.parametrize("method", ["kfac", "ekfac"])
 def test_fit(method, fisher, network, batch_size, device, ratio):
-    ours, theirs = fits(method, fisher, network, batch_size, device)
+    ours, theirs = fits(method, fisher, *random_batches(network, batch_size, device))
     ratio(ours, theirs, rounds=5, unit="curvlinops fits", target=TARGET)
+
+
+@pytest.mark.parametrize("fisher", ["exact", "sampled"])
+@pytest.mark.parametrize("method", ["kfac", "ekfac"])
+def test_fit_mnist_cnn(method, fisher, device, ratio):
+    workload = Workload.of("mnist-cnn", device)
+    data = [(batch.inputs, batch.targets) for batch in islice(workload.batches, 8)]
+    ratio(*fits(method, fisher, workload.model, data), rounds=3, unit="curvlinops fits", target=TARGET, memory=False)

@@ -1,9 +1,9 @@
 """Kronecker-factored second-order optimizers, and the parts that they are made of."""
 
-from kfac_family.core.accumulator import Accumulator
+from kfac_family.core.accumulator import Accumulator, Sums
 from kfac_family.core.part import CheckpointError, Need, Part, saved
 from kfac_family.core.registries import DAMPING, ESTIMATORS, METHODS, SOLVERS, STEP_RULES
-from kfac_family.core.vectors import NumericalFailure, flatten, unflatten
+from kfac_family.core.vectors import NumericalFailure, Vector, flatten, unflatten
 from kfac_family.curvature.approximations.adam_eigenbasis import AdamEigenbasis
 from kfac_family.curvature.approximations.bfgs import BFGS, LBFGS, HessianAction, PairFactor
 from kfac_family.curvature.approximations.block_diagonal import KroneckerOperator
@@ -31,8 +31,9 @@ from kfac_family.curvature.estimation.source import Source, Targets
 from kfac_family.curvature.exact.jacobians import DenseJacobian
 from kfac_family.curvature.exact.matrix_free import CurvatureOperator
 from kfac_family.curvature.exact.operators import empirical_fisher, fisher, ggn, hessian
+from kfac_family.curvature.exact.probes import Uniform
 from kfac_family.damping.pairs import DoubleDamping, Powell, PowellLM, Repair, SecantPair, TowardsIdentity, Undamped
-from kfac_family.damping.policies import Constant, LevenbergMarquardt, Policy, Relaxing, Scheduled
+from kfac_family.damping.policies import Constant, LevenbergMarquardt, Policy, Proposal, Relaxing, Scheduled
 from kfac_family.damping.splits import Damping, Sizes, Split, SquareRoot, TraceRatio, Undivided
 from kfac_family.engine.recipe import Recipe
 from kfac_family.methods.ekfac import EKFAC
@@ -53,8 +54,10 @@ from kfac_family.steps.bounds import ChangeLimit, NormConstraint, TrustRegion
 from kfac_family.steps.rules import Averaging, Backtracking, Grafting, Momentum, Nesterov, QuadraticModel, StepRule
 from kfac_family.steps.solvers import ConjugateGradient, Direct, Solver
 from kfac_family.steps.step import Step
-from kfac_layers import ADAPTERS, Columns, Layout, Rows, Sample, Use, adapter, mark_loss
+from kfac_layers import ADAPTERS, Columns, Layout, Piece, Rows, Sample, Use, adapter, mark_loss
+from kfac_layers.outputs import Outputs
 from kfac_layers.reductions.reading import as_mean, as_sum
+from kfac_layers.terms.hessians import OutputHessian
 
 __version__ = "0.1.0"
 
@@ -128,12 +131,16 @@ __all__ = [
     "NormConstraint",
     "NumericalFailure",
     "Orthogonalised",
+    "OutputHessian",
+    "Outputs",
     "PairFactor",
     "Part",
+    "Piece",
     "Policy",
     "Powell",
     "PowellLM",
     "Preconditioner",
+    "Proposal",
     "QuadraticModel",
     "Recipe",
     "Relaxing",
@@ -155,6 +162,7 @@ __all__ = [
     "SquareRoot",
     "Step",
     "StepRule",
+    "Sums",
     "SymmetricSeries",
     "Targets",
     "TowardsIdentity",
@@ -162,7 +170,9 @@ __all__ = [
     "TrustRegion",
     "Undamped",
     "Undivided",
+    "Uniform",
     "Use",
+    "Vector",
     "adapter",
     "as_chunks",
     "as_mean",

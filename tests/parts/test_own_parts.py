@@ -204,6 +204,7 @@ def broken(base, **methods):
         ({"rule": broken(Signs, measure_inputs=lambda self, rows, sample: rows.gram())}, "Wrong measured a tensor"),
         ({"rule": broken(OwnNames, measure_outputs=lambda self, a, g: {"rows": g.gram()})}, "Two .* named 'rows'"),
         ({"inputs": broken(kf.Cholesky, invert=Pivoted.invert)}, "Wrong returned a tuple, so it needs its own `solve`"),
+        ({"source": broken(kf.Fisher, measure=lambda *given: None)}, r"Wrong gave no statistics for 0\.weight"),
         ({"solver": broken(kf.Solver, solve=lambda self, step: torch.ones(3))}, "Wrong must return a dict"),
         ({"solver": broken(kf.Solver, solve=lambda _, step: dict.fromkeys(step.signal, torch.ones(1)))}, "and shapes"),
         ({"solver": broken(kf.Solver, solve=lambda self, step: step.curvature_times(step.signal))}, "Need.CURVATURE"),

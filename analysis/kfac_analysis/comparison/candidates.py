@@ -70,7 +70,7 @@ def own_damping(optimizer: Optimizer) -> kf.Damping | None:
         return None
     policy, preconditioner = optimizer.recipe.damping, optimizer.preconditioner
     unit = optimizer.recipe.damping_unit
-    if (preconditioner is not None and not preconditioner.records) or (policy.relative and unit is None):
+    if (preconditioner is not None and not preconditioner.measures_curvature) or (policy.relative and unit is None):
         return None
     group = optimizer.param_groups[0]
     value = policy.value * (float(unit) if policy.relative and unit is not None else 1.0)
@@ -92,7 +92,7 @@ def prepare(name: str, method: Method, site: Site, damping: float, protocol: Pro
     else:
         optimizer = METHODS[method](site.model, seed=protocol.seed) if isinstance(method, str) else method(site.model)
         if isinstance(optimizer, kf.SecondOrder) and (
-            optimizer.preconditioner is None or optimizer.preconditioner.records
+            optimizer.preconditioner is None or optimizer.preconditioner.measures_curvature
         ):
             optimizer.recipe.damping = kf.Constant(damping)
         rehearsed(optimizer, site, protocol)

@@ -80,6 +80,11 @@ class Preconditioner(Part, saved_as="preconditioner"):
         """Whether any source reads the layers' rows, and not only the gradient."""
         return any(estimator.source.records for estimator in self.blocks.estimators)
 
+    @property
+    def measures_curvature(self) -> bool:
+        """Whether any source measures the loss's curvature, so that lambda is more than an epsilon."""
+        return any(estimator.source.measures_curvature for estimator in self.blocks.estimators)
+
     def measure(self, closures: Closures, index: int = 0, average: bool = False) -> Statistics:
         """Each block's statistics over the chunks of one batch, or with `average` over separate batches.
 
@@ -276,6 +281,11 @@ class Preconditioner(Part, saved_as="preconditioner"):
             block.rule,
         )
         if source.records and not complete:
+            if not first.updates and gradient and stack.gather(gradient).any():
+                raise ValueError(
+                    f"{type(source).__name__} gave no statistics for {first.layout.names[0]}, which would never train. "
+                    "A source measures all of `targets.layers` and `targets.wholes`, or passes some on to `Fisher`."
+                )
             return False
         weight = estimator.weight(first)
         diagonals = {name: complete.pop(name) for name in DIAGONALS.values() if name in complete}
