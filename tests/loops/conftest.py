@@ -1,8 +1,6 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("loops.harness")
-
 
 @pytest.fixture(autouse=True)
 def _repeatable_kernels(monkeypatch):

@@ -103,7 +103,8 @@ class Blocks(Part, saved_as="blocks"):
             self._index(self.by_layout)
 
     def see_order(self, positions: Iterable[tuple[str, int]]) -> None:
-        self.positions = self.positions | {name: min(at, self.positions.get(name, at)) for name, at in positions}
+        earliest = self.positions | {name: min(at, self.positions.get(name, at)) for name, at in positions}
+        self.positions = dict(sorted(earliest.items()))  # so that all ranks save the same
 
     def cover(self, names: Iterable[str]) -> None:
         """Give a block of its own to each of these parameters that has none."""
