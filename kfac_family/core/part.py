@@ -40,8 +40,9 @@ class _Saved:
         """Python asks only while the part has no value of its own."""
         if part is None:
             return self
-        fetch = vars(part).get("_fetch")
-        value = vars(part)[self.attribute] = copy(self.initial) if fetch is None else fetch(self.attribute)
+        own = part.__dict__
+        fetch = own.get("_fetch")
+        value = own[self.attribute] = copy(self.initial) if fetch is None else fetch(self.attribute)
         return value
 
 
@@ -149,7 +150,7 @@ class Part:
 
 def snapshot(root: Part, idle: bool = False) -> Callable[[], None]:
     """Return a function that puts the part back as it is now. No tensor is copied."""
-    copies = [(part, vars(part).copy()) for part in root.parts(idle)]
+    copies = [(part, part.__dict__.copy()) for part in root.parts(idle)]
     for _, attributes in copies:
         for name, value in attributes.items():
             if type(value) in _MUTABLE:

@@ -53,11 +53,11 @@ class Layout:
     def __hash__(self) -> int:
         return hash(self.names)  # layouts are looked up several times in each step
 
-    @property
+    @cached_property
     def groups(self) -> int:
         return self.pieces[0].size[0]
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         return self.pieces[0].size[1]
 
@@ -94,7 +94,7 @@ class Layout:
     def times(self, tensors: Mapping[str, Tensor], column: Tensor) -> Tensor:
         """`gather(tensors) @ column`, without the copy."""
         total = column.new_zeros(self.groups, self.outputs, 1)
-        for piece, part in zip(self.pieces, column.split(self.widths, dim=1), strict=True):
+        for piece, part in zip(self.pieces, column.split_with_sizes(self.widths, dim=1), strict=True):
             if piece.name in tensors:
                 matrix = piece.window(tensors[piece.name].contiguous()).reshape(self.groups, self.outputs, -1)
                 total.baddbmm_(matrix.to(column.dtype), part)
@@ -102,6 +102,6 @@ class Layout:
 
     def scatter(self, matrix: Tensor, tensors: Mapping[str, Tensor]) -> None:
         """Write the matrix into those of the contiguous, parameter-shaped tensors that are present."""
-        for piece, columns in zip(self.pieces, matrix.split(self.widths, dim=2), strict=True):
+        for piece, columns in zip(self.pieces, matrix.split_with_sizes(self.widths, dim=2), strict=True):
             if piece.name in tensors:
                 piece.window(tensors[piece.name]).copy_(columns.view(piece.size))

@@ -1,7 +1,7 @@
 """The uses of one block as rows `a` and `g`, made a chunk at a time so that memory stays bounded."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import chain, starmap
 from typing import TypeGuard
 
@@ -34,21 +34,19 @@ class Rows:
     ) -> None:
         self._chunks, self._make, self._slabs = chunks, make, slabs
         self.shared_gram: list[Tensor] | None = None  # where equal rows keep their Gram matrix, once it is made
-        self._moments: list[tuple[Tensor, int]] = []
+        self._only: list[Tensor] = []  # a single chunk is made once
+        self._moment: tuple[Tensor, int] | None = None
 
     @classmethod
     def of(cls, matrix: Tensor) -> "Rows":
         """The rows of a matrix (groups, rows, width), each an example of its own."""
         return cls([((), slice(None))], lambda uses, examples: matrix.unsqueeze(2))
 
-    @cached_property
-    def _only(self) -> Tensor:
-        return self._make(*self._chunks[0])
-
     def __iter__(self) -> Iterator[Tensor]:
-        if len(self._chunks) == 1:
-            return iter([self._only])
-        return (self._make(*chunk) for chunk in self._chunks)
+        if len(self._chunks) > 1:
+            return (self._make(*chunk) for chunk in self._chunks)
+        self._only = self._only or [self._make(*chunk) for chunk in self._chunks]
+        return iter(self._only)
 
     def sum(self, term: Callable[[Tensor], Tensor]) -> Tensor:
         """Add up a new tensor computed from each chunk, given as (groups, rows, width)."""
@@ -69,10 +67,10 @@ class Rows:
 
     def gave_second_moment(self, tensor: Tensor | None) -> bool:
         """Whether this very tensor, unchanged, is what `gram` or `squares` last returned."""
-        return any(given is tensor and given._version == version for given, version in self._moments)
+        return self._moment is not None and self._moment[0] is tensor and self._moment[1] == tensor._version
 
     def _noted(self, moment: Tensor) -> Tensor:
-        self._moments = [(moment, moment._version)]
+        self._moment = moment, moment._version
         return moment
 
     def total(self) -> Tensor:

@@ -36,7 +36,7 @@ class Block(Part, saved_as="block"):
         self.stacks_products, self.stacks_updates = mixing.isdisjoint(APPLYING), not mixing
 
     def covers_any(self, names: Mapping[str, Any]) -> bool:
-        return not names.keys().isdisjoint(self.layout.names)
+        return self.layout.names[0] in names or not names.keys().isdisjoint(self.layout.names)
 
     def add_inputs(self, accumulator: Accumulator, sample: Sample, inputs: Rows) -> None:
         """For a source: have the rule measure the rows `a`, which are `sample.inputs()`."""

@@ -196,8 +196,8 @@ class Preconditioner(Part, saved_as="preconditioner"):
             return block if source.records or source.mixing_methods else block.updates
 
         learners: list[Block] = []
-        on_cpu = next(iter(gradient.values())).is_cpu
-        for stack in stacks([block for block in active if block.statistics_due], on_cpu, apart):
+        due = [block for block in active if block.statistics_due]
+        for stack in stacks(due, next(iter(gradient.values())).is_cpu, apart) if due else ():
             records = blocks.estimator(stack.first).source.records
             if self._absorb(stack, statistics, loss_gradient if records else gradient) and stack.first.rule.learns:
                 learners += stack.blocks

@@ -31,8 +31,8 @@ class Stack:
         read = self._read = {}
 
         def fetch(name: str) -> Any:
-            read[name] = self.joined([getattr(block.rule, name) for block in self.blocks])
-            return dict(read[name]) if isinstance(read[name], dict) else read[name]
+            value = read[name] = self.joined([getattr(block.rule, name) for block in self.blocks])
+            return dict(value) if type(value) is dict else value
 
         return self.first.rule.with_state(fetch)
 
@@ -62,13 +62,13 @@ class Stack:
         first = each[0]
         if self.single:
             return first
+        if type(first) is dict:
+            return {name: self.joined([sums[name] for sums in each]) for name in first}
         if isinstance(first, Tensor):
             return _joined(each, self.first.layout.groups)
-        if isinstance(first, dict):
-            return {name: self.joined([sums[name] for sums in each]) for name in first}
         if isinstance(first, tuple):
             return tuple(map(self.joined, zip(*each, strict=True)))
-        if any(other != first for other in each):
+        if each.count(first) < len(each):
             raise ValueError(
                 f"Stacked blocks of {self.first.rule.describe()} differ in {each}. Return that from `stage`."
             )
@@ -76,7 +76,7 @@ class Stack:
 
     def shares(self, whole: Any) -> Sequence[Any]:
         """For each block, views of a tensor or of those in a dictionary or a tuple."""
-        if self.single or not isinstance(whole, Tensor | dict | tuple):
+        if self.single or not isinstance(whole, (dict, tuple, Tensor)):
             return [whole] * len(self.blocks)
         if isinstance(whole, Tensor):
             return whole.chunk(len(self.blocks)) if whole.ndim and len(whole) > 1 else [whole] * len(self.blocks)
@@ -107,7 +107,9 @@ class Stack:
         if self.single:
             return self.first.layout.scatter(matrix, tensors)
         layout, windows = self.first.layout, zip(*(block.layout.windows(tensors) for block in self.blocks), strict=True)
-        for piece, columns, targets in zip(layout.pieces, matrix.split(layout.widths, dim=2), windows, strict=True):
+        for piece, columns, targets in zip(
+            layout.pieces, matrix.split_with_sizes(layout.widths, dim=2), windows, strict=True
+        ):
             torch._foreach_copy_(list(targets), columns.contiguous().view(-1, *piece.size).unbind())
         return None
 
@@ -126,6 +128,9 @@ def stacks(
         alike.setdefault((key, apart and apart(block)), []).append(block)
     result = []
     for group in alike.values():
+        if len(group) == 1:
+            result.append(Stack(group))
+            continue
         layout = group[0].layout
         elements = layout.groups * max(layout.inputs, layout.outputs) ** 2
         height = max(1, (CPU_ELEMENTS if on_cpu else ACCELERATOR_ELEMENTS) // elements)
