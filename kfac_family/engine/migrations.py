@@ -55,6 +55,7 @@ def from_version_1(recipe: dict[str, Any]) -> dict[str, Any]:
         renamed = {old: new for base in lineage for old, new in RENAMED_IN_2.get(base, {}).items()}
         state = {new: each for name, each in inner.items() if (new := renamed.get(name, name))}
         if kind == "Recipe":
+            state["rounding residuals"] = {}
             state["damping unit"] = state["preconditioner"] and state["preconditioner"]["state"].pop("unit")
         elif kind == "Preconditioner":
             state["damping"] = None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kfac_family.core import settings
 from kfac_family.core.part import Need, Part, saved
+from kfac_family.core.vectors import Vector
 from kfac_family.curvature.estimation.estimator import Estimator
 from kfac_family.curvature.estimation.preconditioner import Preconditioner
 from kfac_family.damping.policies import Policy, as_policy
@@ -54,6 +55,7 @@ class Recipe(Part, saved_as="recipe"):
 
     steps: int = saved("steps", 0)  # how many have been taken
     damping_unit: Tensor | None = saved("damping unit")  # the typical eigenvalue, if the policy is relative
+    residuals: Vector = saved("rounding residuals", {})  # of the weights that have 16 bits
 
     def __init__(self, model: WrappedModel, choices: Choices, strict: bool, seed: int) -> None:
         self.damping = deepcopy(as_policy(choices.damping))

@@ -82,7 +82,7 @@ class Transaction:
         weight = next(iter(step.parameters.values()))
         version = weight._version
         try:
-            step.commit(step.update)
+            step.commit(step.update, self.recipe.residuals)
         finally:
             # Ctrl-C during the addition arrives just after it. The step has then been taken.
             if weight._version != version:

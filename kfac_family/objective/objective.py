@@ -94,20 +94,27 @@ class Objective:
             )
         return None
 
-    def commit(self, update: Vector | None) -> None:
-        """Move the weights by the update, if there is one, and apply decoupled weight decay."""
+    def commit(self, update: Vector | None, residuals: Vector) -> None:
+        """Move the weights by the update, if there is one, and apply decoupled weight decay.
+
+        `residuals` carries from one call to the next what weights of 16 bits were too coarse to take.
+        """
         if update is None:
             self.undo()
             return
+        coarse = {name: each for name, each in self.parameters.items() if each.itemsize < 4}
+        exact = {name: _unrounded(self.origin[name], residuals.get(name)).add_(update[name]) for name in coarse}
         weights = list(self.parameters.values())
         if self._origin is None:
             torch._foreach_add_(weights, [update[name] for name in self.parameters])
         else:
             self._place(update)
             torch.autograd.graph.increment_version(weights)
-        for group, part in self.by_group(self.parameters):
+        for group, part in self.by_group(self.parameters | exact):
             if group["decoupled_weight_decay"] and group["weight_decay"]:
                 torch._foreach_mul_(list(part.values()), 1 - float(group["lr"]) * group["weight_decay"])
+        for name, weight in coarse.items():
+            residuals[name] = exact[name].sub_(weight.copy_(exact[name]))
 
     def undo(self) -> None:
         """Put the weights back at `origin`."""
@@ -145,3 +152,11 @@ class Objective:
             if l2_of(group):
                 result |= vectors.added(part, weights, l2_of(group))
         return result
+
+
+def _unrounded(weight: Tensor, residual: Tensor | None) -> Tensor:
+    """A residual counts only if it rounds away. If not, the weight has been set since, as by pruning or loading."""
+    if residual is None:
+        return weight.float()
+    exact = weight + residual
+    return torch.where(exact.to(weight.dtype) == weight, exact, weight)

@@ -465,9 +465,9 @@ def test_an_exception_in_record_leaves_no_trace(method):
 def test_ctrl_c_while_the_weights_move_keeps_weights_and_state_together(method, moved, monkeypatch):
     run, commit = Run(method).train([0, 1]), kf.Step.commit
 
-    def interrupted(step, update):
+    def interrupted(*arguments):
         if moved:
-            commit(step, update)
+            commit(*arguments)
         raise KeyboardInterrupt
 
     expected = Run(method).train([0, 1, 2] if moved else [0, 1])

@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 import torch
 
+import kfac_family as kf
 from loops.harness import (
     Run,
     assert_identical,
@@ -69,6 +70,40 @@ def test_bfloat16_weights_have_float32_factors_also_after_loading(method, device
     assert_near_full_precision(run, method, [0])
     resumed = Run(method, dtype=torch.bfloat16, device=device).load(run.state())
     assert_identical(resumed.train([2]).state(), run.train([2]).state())
+
+
+class Drift(kf.StepRule):
+    """Every weight rises by 1e-4 in each step, after a trial if it `replays`."""
+
+    def __init__(self, replays):
+        self.needs = kf.Need.REPLAY if replays else kf.Need.NOTHING
+
+    transient = ("needs",)
+
+    def shape_update(self, step, update):
+        update = {name: torch.full_like(each, 1e-4) for name, each in update.items()}
+        if self.needs:
+            step.change(update)
+        return update
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
+@pytest.mark.parametrize("replays", [False, True])
+@pytest.mark.parametrize("decay", [0.0, 2e-4])
+def test_updates_under_the_weights_resolution_add_up(dtype, replays, decay, device):
+    layer = torch.nn.Linear(2, 2, bias=False).to(device, dtype)
+    torch.nn.init.ones_(layer.weight)
+    opt = kf.KFAC(layer, weight_decay=decay, decoupled_weight_decay=True).replace(steps=[Drift(replays)])
+    x, expected = torch.eye(2).to(device, dtype), 1.0
+    for _ in range(200):
+        opt.step(lambda: layer(x).float().square().mean())
+        expected = (expected + 1e-4) * (1 - decay)
+    assert abs(expected - 1) > 0.019
+    assert torch.equal(layer.weight, torch.full((2, 2), expected).to(device, dtype))
+
+    torch.nn.init.zeros_(layer.weight[0])  # what was left over belonged to the old value
+    opt.step(lambda: layer(x).float().square().mean())
+    assert torch.equal(layer.weight[0], torch.full((2,), 1e-4 * (1 - decay)).to(device, dtype))
 
 
 @every_method
