@@ -1,6 +1,10 @@
 import gzip
 import hashlib
+import io
 import os
+import pickle
+import sys
+import tarfile
 import threading
 from dataclasses import replace
 from functools import partial
@@ -15,7 +19,7 @@ from scipy.io import savemat
 
 from cli.samples import idx_bytes
 from kfac_analysis import InputError
-from kfac_analysis.data import files, generated, published
+from kfac_analysis.data import files, generated, pretrained, published
 from kfac_analysis.data.formats import read_idx
 
 IMAGES = np.random.default_rng(1).integers(0, 256, (5, 28, 28))
@@ -129,6 +133,96 @@ def test_text_saved_on_windows_reads_the_same(tmp_path):
     assert published.shakespeare(tmp_path).tolist() == [2, 1, 0] * 400
 
 
+PICTURES = np.random.default_rng(2).integers(0, 256, (12, 3, 32, 32), dtype=np.uint8)
+RECORDS = [bytes([index % 10]) + picture.tobytes() for index, picture in enumerate(PICTURES)]
+BATCHES = {f"data_batch_{n + 1}.bin": RECORDS[2 * n] + RECORDS[2 * n + 1] for n in range(5)}
+BATCHES["test_batch.bin"] = RECORDS[10] + RECORDS[11]
+
+
+def tar_bytes(members):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, content in reversed(members.items()):
+            header = tarfile.TarInfo(f"cifar-10-batches-bin/{name}")
+            header.size = len(content)
+            archive.addfile(header, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+TAR = tar_bytes(BATCHES | {"readme.html": b"<html>"})
+ARCHIVE = gzip.compress(TAR)
+
+
+def assert_is_the_cifar_written_here(splits):
+    (train, classes), (test, test_classes) = splits
+    assert np.array_equal(train, PICTURES[:10])
+    assert np.array_equal(test, PICTURES[10:])
+    assert (classes.tolist(), test_classes.tolist()) == (list(range(10)), [0, 1])
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"cifar10/cifar-10-binary.tar.gz": ARCHIVE},
+        {"cifar-10-binary.tar": TAR},
+        *(
+            {folder + name: content for name, content in BATCHES.items()}
+            for folder in ("", "cifar10/", "cifar-10-batches-bin/", "cifar10/cifar-10-batches-bin/")
+        ),
+    ],
+    ids=lambda layout: next(iter(layout)),
+)
+def test_cifar_is_read_packed_or_unpacked(tmp_path, layout):
+    for name, content in layout.items():
+        put(tmp_path / name, content)
+    assert_is_the_cifar_written_here(published.cifar10(tmp_path))
+
+
+def test_a_part_of_cifar_is_read_with_a_note(tmp_path, capsys):
+    for name in ("data_batch_1.bin", "data_batch_3.bin", "test_batch.bin"):
+        put(tmp_path / name, BATCHES[name])
+    assert published.cifar10(tmp_path)[0][1].tolist() == [0, 1, 4, 5]
+    assert "holds 4 training and 2 test images, where CIFAR-10 has 50,000" in capsys.readouterr().err
+
+
+WRONG_CIFAR = {
+    "empty": ("test_batch.bin", b"", r"test_batch\.bin is damaged: it is cut short"),
+    "cut": ("data_batch_2.bin", RECORDS[0][:-1], r"data_batch_2\.bin is damaged: it is cut short"),
+    "labels": ("data_batch_2.bin", b"\x0a" + RECORDS[0][1:], "labels are not from 0 to 9"),
+    "pickle": ("data_batch_1.bin", pickle.dumps(PICTURES), "not of the binary version"),
+    "cut-archive": ("cifar-10-binary.tar.gz", ARCHIVE[:-20], r"tar\.gz is damaged: it is cut short"),
+    "cut-tar": ("cifar10/cifar-10-binary.tar", TAR[:10_000], "tar is damaged: it is cut short"),
+    "crc": ("cifar-10-binary.tar.gz", ARCHIVE[:-8] + bytes(8), "CRC check failed"),
+    "html": ("cifar-10-binary.tar.gz", b"<html>Not found</html>", "no tar archive"),
+    "python-version": ("cifar-10-binary.tar.gz", tar_bytes({"data_batch_1": b"."}), "no data_batch_1.bin.*binary"),
+    "no-test": ("cifar-10-binary.tar.gz", tar_bytes({"data_batch_1.bin": RECORDS[0]}), "holds no test_batch.bin"),
+}
+
+
+@pytest.mark.parametrize("fault", WRONG_CIFAR)
+def test_a_wrong_cifar_file_is_named(tmp_path, fault):
+    wrong, damaged, cause = WRONG_CIFAR[fault]
+    for name, content in (BATCHES | {wrong: damaged}).items():
+        put(tmp_path / name, content)
+    with pytest.raises(InputError, match=cause):
+        published.cifar10(tmp_path)
+
+
+def test_a_pretrained_network_names_the_missing_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(InputError, match=r"pip install 'kfac-family\[transformers\]'"):
+        pretrained.network("some/model")
+
+
+def test_pickled_weights_are_refused(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    network = transformers.ResNetModel(transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1]))
+    network.config.save_pretrained(tmp_path)
+    torch.save(network.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(InputError, match=r"Could not load .*model\.safetensors"):
+        pretrained.network(str(tmp_path))
+
+
 @pytest.fixture
 def served(monkeypatch, tmp_path):
     """The training images, published on loopback from the file `tmp_path / "images.gz"`."""
@@ -138,6 +232,13 @@ def served(monkeypatch, tmp_path):
         url = f"http://127.0.0.1:{server.server_port}/images.gz"
         yield replace(TRAIN_IMAGES, url=url, checksum=f"md5:{hashlib.md5(RAW).hexdigest()}")
         server.shutdown()
+
+
+def test_cifar_is_downloaded_and_checked_as_it_is_packed(monkeypatch, served, tmp_path):
+    put(tmp_path / "images.gz", ARCHIVE)
+    checksum = f"md5:{hashlib.md5(ARCHIVE).hexdigest()}"
+    monkeypatch.setattr(published, "CIFAR10", replace(published.CIFAR10, url=served.url, checksum=checksum))
+    assert_is_the_cifar_written_here(published.cifar10(None))
 
 
 def test_a_download_is_cached(served, tmp_path):

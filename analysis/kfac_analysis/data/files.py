@@ -32,15 +32,20 @@ class DataFile:
     url: str
     checksum: str | None  # "algorithm:digest" of the uncompressed content, where one is known
     other_paths: tuple[str, ...] = ()
+    packed_checksum: bool = False  # the publisher gives the checksum of the compressed file instead
 
     def load(self, data_dir: Path | None, read: Callable[[Path], Content]) -> Content:
-        """Return `read(file)`. Only a user who names no data folder gets a download."""
-        folder = data_dir or os.environ.get(DATA_VARIABLE)
-        path = self._find(Path(folder).expanduser()) if folder else self._cached(read)
+        """Return `read(file)`."""
+        path = self.locate(data_dir, read)
         try:
             return read(path)
         except ValueError as error:
             raise InputError(f"{path} is damaged: {error}. Replace it with {self.url}") from error
+
+    def locate(self, data_dir: Path | None, read: Callable[[Path], object]) -> Path:
+        """Only a user who names no data folder gets a download. Without a checksum, `read` checks it."""
+        folder = data_dir or os.environ.get(DATA_VARIABLE)
+        return self._find(Path(folder).expanduser()) if folder else self._cached(read)
 
     def _find(self, folder: Path) -> Path:
         if folder.is_file():
@@ -69,7 +74,7 @@ class DataFile:
                 with urlopen(self.url, timeout=30) as response, partial.open("wb") as file:
                     shutil.copyfileobj(response, file)
                 if self.checksum:
-                    _verify(partial, self.checksum)
+                    _verify(partial, self.checksum, self.packed_checksum)
                 else:
                     read(partial)
         except (OSError, HTTPException, EOFError, zlib.error, ValueError) as error:
@@ -79,9 +84,9 @@ class DataFile:
             ) from error
 
 
-def _verify(path: Path, checksum: str) -> None:
+def _verify(path: Path, checksum: str, packed: bool = False) -> None:
     algorithm, expected = checksum.split(":")
-    with open_uncompressed(path) as file:
+    with path.open("rb") if packed else open_uncompressed(path) as file:
         found = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
     if found != expected:
         raise ValueError(f"its {algorithm} checksum is {found}, not {expected}")

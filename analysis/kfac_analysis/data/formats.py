@@ -3,9 +3,11 @@
 import gzip
 import math
 import struct
+import tarfile
 import zlib
+from collections.abc import Container
 from io import BufferedIOBase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _MAX_IDX_BYTES = 2**30
+_CIFAR_RECORD = 1 + 3 * 32 * 32
 
 
 def open_uncompressed(path: Path) -> BufferedIOBase:
@@ -40,6 +43,34 @@ def read_idx(path: Path, item_shape: tuple[int, ...]) -> Tensor:
     if len(content) != size:
         raise ValueError(f"it does not hold the {count:,} items that its header announces")
     return torch.frombuffer(content, dtype=torch.uint8).view(count, *item_shape)
+
+
+def read_tar(path: Path, names: Container[str]) -> dict[str, bytes]:
+    """Read the files of these names from any folder of a tar archive, gzipped or not."""
+    contents = {}
+    try:
+        with open_uncompressed(path) as file, tarfile.open(fileobj=file, mode="r:") as archive:
+            for member in archive:
+                name = PurePosixPath(member.name).name
+                if name in names and member.isfile() and (content := archive.extractfile(member)):
+                    contents[name] = content.read()
+            file.read()  # gzip verifies its CRC at the end of the stream
+    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"it is cut short, corrupt or no tar archive: {error}") from error
+    return contents
+
+
+def cifar_records(content: bytes) -> Tensor:
+    """The rows of a binary file of CIFAR-10: a label, and then 3 x 32 x 32 bytes."""
+    if not content or len(content) % _CIFAR_RECORD:
+        raise ValueError(
+            f"it is cut short or not of the binary version, as its {len(content):,} bytes "
+            f"are no whole number of images of {_CIFAR_RECORD:,} bytes"
+        )
+    records = torch.frombuffer(bytearray(content), dtype=torch.uint8).view(-1, _CIFAR_RECORD)
+    if records[:, 0].max() > 9:
+        raise ValueError("its labels are not from 0 to 9")
+    return records
 
 
 def read_mat(path: Path, shapes: dict[str, tuple[int | None, int]]) -> list[Tensor]:

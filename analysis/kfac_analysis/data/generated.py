@@ -85,3 +85,32 @@ def lorenz(count: int, length: int) -> Tensor:
         if sample >= 0:
             path.append(((state - centre) / 8).float().T)
     return torch.stack(path, dim=2)
+
+
+def clicks(count: int, users: int, items: int) -> tuple[Tensor, Tensor]:
+    """Pairs (count, 2) of a user and an item, each drawn by Zipf's law, and whether there was a click (count, 1)."""
+    random = np.random.default_rng(0)
+    ids, tastes, logits = [], [], np.full(count, -1.0)
+    for size in (users, items):
+        popularity = 1 / np.arange(1, size + 1)
+        ids.append(random.choice(size, count, p=popularity / popularity.sum()))
+        tastes.append(random.normal(size=(size, 8))[ids[-1]])
+        logits += random.normal(0, 0.5, size)[ids[-1]]
+    logits += (tastes[0] * tastes[1]).sum(1) / 2
+    clicked = logits + random.logistic(size=count) > 0
+    return torch.from_numpy(np.stack(ids, axis=1)), torch.from_numpy(clicked).float()[:, None]
+
+
+def table(count: int, rate: float) -> tuple[Tensor, Tensor]:
+    """Standardised rows (count, 30), and a label (count, 1) that is 1 for this share of them.
+
+    All come from 16 hidden causes, so the columns are correlated: ten are normal, ten log-normal and ten rare flags.
+    """
+    random = np.random.default_rng(0)
+    causes = random.normal(size=(count, 16))
+    plain, amounts, flags = np.split(causes @ random.normal(0, 0.25, (16, 30)), 3, axis=1)
+    rows = np.concatenate([plain, np.exp(amounts), flags > 1.5], axis=1)
+    risk = np.maximum(causes @ random.normal(0, 0.25, (16, 8)), 0) @ random.normal(size=8)
+    risk = 3 * risk / risk.std() + random.logistic(size=count)
+    labels = risk > np.quantile(risk, 1 - rate)
+    return torch.from_numpy((rows - rows.mean(0)) / rows.std(0)).float(), torch.from_numpy(labels).float()[:, None]

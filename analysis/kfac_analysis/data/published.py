@@ -1,5 +1,6 @@
 """The published data sets. Each loader takes the user's data folder, or None."""
 
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from kfac_analysis.data.files import DataFile
-from kfac_analysis.data.formats import read_idx, read_mat
+from kfac_analysis.data.formats import cifar_records, read_idx, read_mat, read_tar
+from kfac_analysis.errors import InputError
 
 
 def _mnist_file(name: str, md5: str) -> DataFile:
@@ -38,7 +40,19 @@ SHAKESPEARE = DataFile(
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",
     "sha256:86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
 )
+CIFAR10 = DataFile(
+    "cifar10/cifar-10-binary.tar.gz",
+    "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
+    "md5:c32a1d4ab5d03f1284b67883e8d87530",
+    (
+        "cifar10/cifar-10-binary.tar",
+        "cifar10/data_batch_1.bin",
+        *(f"{folder}cifar-10-batches-bin/data_batch_1.bin" for folder in ("", "cifar10/", "cifar-10-binary/")),
+    ),
+    packed_checksum=True,
+)
 
+_CIFAR_FILES = (*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin")
 _MIN_CHARACTERS = 1000
 
 
@@ -90,15 +104,47 @@ def olivetti(data_dir: Path | None) -> Tensor:
     return columns.T.reshape(400, 64, 64).mT
 
 
-def shakespeare(data_dir: Path | None) -> Tensor:
-    """The text, as indices into its sorted alphabet."""
+def cifar10(data_dir: Path | None) -> list[tuple[Tensor, Tensor]]:
+    """The training and test images, (n, 3, 32, 32) bytes, each with their classes. The archive may be unpacked."""
+    read_archive = partial(read_tar, names=_CIFAR_FILES)
+    place = CIFAR10.locate(data_dir, read_archive)
+    if place.suffix == ".bin":
+        place = place.parent
+        contents = {name: (place / name).read_bytes() for name in _CIFAR_FILES if (place / name).is_file()}
+    else:
+        contents = CIFAR10.load(data_dir, read_archive)
+    advice = f"Take it from the binary version, {CIFAR10.url}"
+    records = []
+    for name in _CIFAR_FILES:
+        if name in contents:
+            try:
+                records.append(cifar_records(contents.pop(name)))
+            except ValueError as error:
+                raise InputError(f"{place / name} is damaged: {error}. {advice}") from error
+        elif name in (_CIFAR_FILES[0], _CIFAR_FILES[-1]):
+            raise InputError(f"{place} holds no {name}. {advice}")
+    train, test = torch.cat(records[:-1]), records[-1]
+    if (len(train), len(test)) != (50_000, 10_000):
+        print(
+            f"{place} holds {len(train):,} training and {len(test):,} test images, where CIFAR-10 has 50,000 and "
+            "10,000. Its losses cannot be compared with published ones.",
+            file=sys.stderr,
+        )
+    return [(rows[:, 1:].unflatten(1, (3, 32, 32)), rows[:, 0].long()) for rows in (train, test)]
 
+
+def shakespeare_text(data_dir: Path | None) -> str:
     def read(path: Path) -> str:
         text = path.read_text(encoding="utf-8-sig")
         if len(text) < _MIN_CHARACTERS:
             raise ValueError(f"it has {len(text)} characters, and {_MIN_CHARACTERS} are the least")
         return text
 
-    text = SHAKESPEARE.load(data_dir, read)
+    return SHAKESPEARE.load(data_dir, read)
+
+
+def shakespeare(data_dir: Path | None) -> Tensor:
+    """The text, as indices into its sorted alphabet."""
+    text = shakespeare_text(data_dir)
     index = {character: i for i, character in enumerate(sorted(set(text)))}
     return torch.tensor([index[character] for character in text])
