@@ -1,6 +1,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from scipy.integrate import odeint
@@ -8,12 +9,24 @@ from torch import nn
 
 from kfac_analysis import PROBLEMS, InputError
 from kfac_analysis.data import published
-from kfac_analysis.problems import autoencoders
+from kfac_analysis.problems import autoencoders, finetuning
 
 
 @pytest.fixture
 def small_text(tmp_path):
     (tmp_path / "input.txt").write_text("abcdefg" * 200)
+    return tmp_path
+
+
+@pytest.fixture
+def small_corpus(tmp_path):
+    """A data folder with a play of 5,000 distinct words, and four images of noise in each split of CIFAR-10."""
+    speeches = (f"SPEAKER:\nthe w{n} of w{n + 2500}{'.?,'[n % 3]}\n\n" for n in range(2500))
+    (tmp_path / "input.txt").write_text("".join(speeches))
+    for seed, name in enumerate(("data_batch_1.bin", "test_batch.bin")):
+        records = np.random.default_rng(seed).integers(0, 256, (4, 3073), dtype=np.uint8)
+        records[:, 0] %= 10
+        records.tofile(tmp_path / name)
     return tmp_path
 
 
@@ -118,6 +131,66 @@ def test_inpainting_hides_the_middle_and_holds_out_whole_people(monkeypatch):
     batch = problem.train[:3]
     assert torch.equal(batch.inputs, batch.targets * nn.functional.pad(torch.zeros(10, 10), [7] * 4, value=1))
     assert problem.model()(batch.inputs).shape == batch.targets.shape
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("shakespeare-gpt", "cifar-vit", "cifar-resnet", "generated-recommender", "generated-rare-class"),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("shakespeare-finetuning", "cifar-finetuning")),
+    ],
+)
+def test_the_seed_decides_the_model_and_not_the_data(small_corpus, name):
+    def loss(problem, seed):
+        torch.manual_seed(seed)
+        model, batch = problem.model(), problem.held_out[:3]
+        value = problem.loss(model(batch.inputs), batch.targets)
+        assert all(module.training for module in model.modules())
+        assert all(gradient.any() for gradient in torch.autograd.grad(value, list(model.parameters())))
+        for parameter in model.parameters():
+            parameter.detach().zero_()  # which must not reach the next model
+        return value.item()
+
+    first, second = PROBLEMS[name](small_corpus), PROBLEMS[name](small_corpus)
+    assert torch.equal(first.train.inputs, second.train.inputs)
+    assert torch.equal(first.train.targets, second.train.targets)
+    assert loss(first, 0) == loss(first, 0) == loss(second, 0) != loss(second, 1)
+
+
+def test_the_gpt_has_a_tied_head_and_predicts_words_without_seeing_them(small_corpus):
+    problem = PROBLEMS["shakespeare-gpt"](small_corpus)
+    model, batch = problem.model(), problem.train[:2]
+    assert model.head.weight is model.embedding.weight
+    assert len(problem.train.inputs.unique()) == len(model.head.weight) == 4096
+    assert torch.equal(batch.inputs[:, 1:], batch.targets[:, :-1])
+    logits = model(batch.inputs)
+    torch.testing.assert_close(logits[:, :10], model(batch.inputs[:, :10]))
+    assert problem.loss(logits, batch.targets).item() == pytest.approx(math.log(4096), rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["shakespeare-gpt", "shakespeare-finetuning"])
+def test_a_text_of_one_word_is_refused(small_text, name):
+    with pytest.raises(InputError, match=r"input\.txt has .* are the least"):
+        PROBLEMS[name](small_text)
+
+
+def test_the_ids_of_the_recommender_follow_zipfs_law():
+    for ids, size in zip(PROBLEMS["generated-recommender"](None).train.inputs.T, (10_000, 5_000), strict=True):
+        counts = ids.bincount()
+        assert len(counts) == size
+        assert (counts[0] / counts[[9, 99]]).tolist() == pytest.approx([10, 100], rel=0.15)
+        assert counts.median() < counts[0] / 1000
+
+
+def test_one_row_in_a_hundred_has_the_rare_class():
+    problem = PROBLEMS["generated-rare-class"](None)
+    for split in (problem.train, problem.held_out):
+        assert split.targets.mean().item() == pytest.approx(0.01, rel=0.1)
+
+
+def test_a_spoken_line_is_labelled_by_the_mark_that_it_loses():
+    lines, classes = finetuning.spoken_lines("ROMEO:\nWho, I? \nAnd then\n\nJULIET:\nAy.\n\n" * 4)
+    assert (lines, classes.tolist()) == (["Who, I", "And then", "Ay"] * 4, [2, 0, 1] * 4)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,18 @@
 """The built-in problems. Importing their modules registers them."""
 
-from kfac_analysis.problems import adding, autoencoders, cnn, forecast, residual, small, text, unseen
+from kfac_analysis.problems import (
+    adding,
+    autoencoders,
+    cifar,
+    cnn,
+    finetuning,
+    forecast,
+    residual,
+    small,
+    tabular,
+    text,
+    unseen,
+)
 from kfac_analysis.problems.problem import PROBLEMS, Examples, Problem
 
 __all__ = [
@@ -9,10 +21,13 @@ __all__ = [
     "Problem",
     "adding",
     "autoencoders",
+    "cifar",
     "cnn",
+    "finetuning",
     "forecast",
     "residual",
     "small",
+    "tabular",
     "text",
     "unseen",
 ]

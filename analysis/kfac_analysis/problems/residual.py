@@ -33,15 +33,15 @@ def arm_regression(data_dir: Path | None) -> Problem:
     return Problem(_dense_network, F.mse_loss, examples[:50_000], examples[50_000:], batch_size=256)
 
 
-def _convolution(fan_in: int, fan_out: int, stride: int = 1) -> list[nn.Module]:
-    return [nn.Conv2d(fan_in, fan_out, 3, stride, padding=1, bias=False), nn.BatchNorm2d(fan_out)]
+def normed_convolution(fan_in: int, fan_out: int, stride: int = 1, size: int = 3) -> list[nn.Module]:
+    return [nn.Conv2d(fan_in, fan_out, size, stride, padding=size // 2, bias=False), nn.BatchNorm2d(fan_out)]
 
 
 def _convolutional_network() -> nn.Sequential:
     layers: list[nn.Module] = []
     for fan_in, width in ((1, 16), (16, 32)):
-        block = Residual(*_convolution(width, width), nn.ReLU(), *_convolution(width, width))
-        layers += [*_convolution(fan_in, width, stride=2), nn.ReLU(), block, nn.ReLU()]
+        block = Residual(*normed_convolution(width, width), nn.ReLU(), *normed_convolution(width, width))
+        layers += [*normed_convolution(fan_in, width, stride=2), nn.ReLU(), block, nn.ReLU()]
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 40))
 
 
