@@ -223,6 +223,12 @@ def test_pickled_weights_are_refused(tmp_path):
         pretrained.network(str(tmp_path))
 
 
+def test_a_tokenizer_without_its_vocabulary_is_refused(tmp_path):
+    pytest.importorskip("transformers").BertConfig().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="vocab"):
+        pretrained.tokens(str(tmp_path), ["a line"], 4)
+
+
 @pytest.fixture
 def served(monkeypatch, tmp_path):
     """The training images, published on loopback from the file `tmp_path / "images.gz"`."""

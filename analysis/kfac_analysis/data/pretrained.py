@@ -17,6 +17,9 @@ def network(name: str) -> Any:
 def tokens(name: str, lines: list[str], length: int) -> Tensor:
     """The ids, (lines, length). A short line is padded, and a long one loses its start."""
     tokenizer = _load("AutoTokenizer", name, truncation_side="left")
+    # Without its vocabulary, a tokenizer still loads, and calls every word unknown.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"The copy of {name} in the Hugging Face cache has no vocabulary. Download it again.")
     return torch.tensor(tokenizer(lines, padding="max_length", truncation=True, max_length=length)["input_ids"])
 
 

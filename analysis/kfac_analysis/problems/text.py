@@ -1,6 +1,7 @@
 """Predicting the next character, or the next word, of Shakespeare."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -89,7 +90,8 @@ def shakespeare_transformer(data_dir: Path | None) -> Problem:
 @PROBLEMS.register("shakespeare-gpt")
 def shakespeare_gpt(data_dir: Path | None) -> Problem:
     """A GPT with a tied head predicts the next word"""
-    words = re.findall(r"\w+|\S|\n", published.shakespeare_text(data_dir).lower())
+    text = unicodedata.normalize("NFC", published.shakespeare_text(data_dir))  # a loose accent would split its word
+    words = re.findall(r"\w+|\S|\n", text.lower())
     if len(words) <= 10 * WINDOW:
         raise InputError(f"input.txt has {len(words)} words and marks, and {10 * WINDOW + 1} are the least.")
     common = Counter(words[: len(words) * 9 // 10]).most_common(VOCABULARY - 1)
