@@ -1,4 +1,7 @@
-"""A Laplace approximation for regression: the marginal likelihood picks the prior, and predictions get variances."""
+"""A Laplace approximation for regression: the marginal likelihood picks the prior, and predictions get variances.
+
+K-FAC ignores how the layers stand in for each other, so far from the data its variances are too small.
+"""
 
 import torch
 import torch.nn.functional as F

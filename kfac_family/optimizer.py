@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from kfac_family.engine.runner import ClosureRunner
 from kfac_family.engine.summary import Summary, summarise
 from kfac_family.engine.transaction import Transaction
 from kfac_family.objective.batch import Closure, Closures
-from kfac_family.objective.groups import check_group, l2_by_name, own_settings
+from kfac_family.objective.groups import check_group, l2_by_name
 from kfac_family.objective.model import WrappedModel
 from kfac_family.steps.rules import StepRule
 from kfac_family.steps.solvers import Solver
@@ -65,13 +66,19 @@ class SecondOrder(torch.optim.Optimizer):
     ) -> None:
         self.wrapped = WrappedModel(model)
         strict, seed = settings.instance("strict", strict, bool), settings.count("seed", seed, 0)
-        self.recipe = Recipe(self.wrapped, Choices(estimator, damping, solver, list(steps)), strict, seed)
+        self.recipe = Recipe(
+            self.wrapped,
+            Choices(estimator, damping, solver, list(settings.instance("steps", steps, Iterable))),
+            strict,
+            seed,
+        )
         self._runner = ClosureRunner(type(self).__name__, self.wrapped, self.recipe)
         self._transaction, self._strict, self._seed = Transaction(self.recipe), strict, seed
         defaults = {"lr": lr, "weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
         for rule in self.recipe.rules:
             defaults |= rule.group_defaults()
         check_group(defaults, defaults)
+        self._groups_as_given: list[dict[str, Any]] = []  # before any scheduler
         super().__init__(model.parameters() if params is None else params, defaults)
         if self.preconditioner is not None:
             self.preconditioner.blocks.refuse_idle_patterns()
@@ -119,6 +126,8 @@ class SecondOrder(torch.optim.Optimizer):
             step.start_over()
             self._propose(step, due, careful=True)
             transaction.check(step)
+        if not all(block.factorised for block in due):  # that layer would stand still
+            transaction.skip("factors")
 
         # Quasi-Newton factors learn from the batch at the new weights.
         if preconditioner is not None:
@@ -147,7 +156,8 @@ class SecondOrder(torch.optim.Optimizer):
         recipe, preconditioner = self.recipe, self.preconditioner
         inverses = preconditioner.factorise(due, recipe.damping.value, careful) if preconditioner and due else None
         for rule in recipe.rules:
-            rule.shape_signal(step)
+            if (signal := rule.shape_signal(step)) is not None:
+                step.signal = step.checked(signal, rule)
         step.direction = step.checked(recipe.solver.solve(step), recipe.solver)
         step.update = step.descent(step.direction)
         for rule in recipe.rules:
@@ -170,7 +180,7 @@ class SecondOrder(torch.optim.Optimizer):
         """
         common = {name: self.defaults[name] for name in ("lr", "weight_decay", "decoupled_weight_decay")}
         choices = self.recipe.choices.replace(**changes)._asdict()
-        groups = [own_settings(group, self.defaults) for group in self.param_groups]
+        groups = [group | {"params": list(group["params"])} for group in self._groups_as_given]
         model = self.wrapped.given
         return SecondOrder(model, **choices, **common, params=groups, strict=self._strict, seed=self._seed)
 
@@ -210,6 +220,7 @@ class SecondOrder(torch.optim.Optimizer):
         return summarise(self.wrapped, self.preconditioner)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        given = deepcopy({name: value for name, value in param_group.items() if name != "params"})
         super().add_param_group(param_group)
         included = self.wrapped.parameters
         try:
@@ -222,6 +233,7 @@ class SecondOrder(torch.optim.Optimizer):
             self.wrapped.parameters = included
             raise
         self._runner.names.append(names)
+        self._groups_as_given.append(given | {"params": self.param_groups[-1]["params"]})
         for parameter in self.param_groups[-1]["params"]:
             self.state[parameter] = {}  # or torch.distributed.checkpoint would take a step to fill it
 
@@ -250,5 +262,5 @@ class SecondOrder(torch.optim.Optimizer):
         self._transaction.failures = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("wrapped", "recipe", "_runner", "_transaction", "_strict", "_seed")
+        own = ("wrapped", "recipe", "_runner", "_transaction", "_strict", "_seed", "_groups_as_given")
         return super().__getstate__() | {name: getattr(self, name) for name in own}

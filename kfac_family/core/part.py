@@ -1,7 +1,7 @@
 """What every part of an optimizer shares: it declares its state, and what it needs of the others."""
 
-from collections.abc import Callable, Mapping
-from copy import copy
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from enum import Flag, auto
 from inspect import signature
 from itertools import zip_longest
@@ -14,6 +14,7 @@ from kfac_layers import UnknownNameError
 KIND = "__part__"
 _PLAIN = frozenset({bool, int, float, str, type(None), Tensor})
 _MUTABLE = frozenset({dict, list})
+_NESTED = _MUTABLE | {tuple}
 
 
 class Need(Flag):
@@ -42,7 +43,7 @@ class _Saved:
             return self
         own = part.__dict__
         fetch = own.get("_fetch")
-        value = own[self.attribute] = copy(self.initial) if fetch is None else fetch(self.attribute)
+        value = own[self.attribute] = deepcopy(self.initial) if fetch is None else fetch(self.attribute)
         return value
 
 
@@ -95,7 +96,13 @@ class Part:
     @classmethod
     def keywords(cls) -> list[str]:
         """The names of its settings."""
-        return [name for name, spec in signature(cls).parameters.items() if not spec.kind.name.startswith("VAR")]
+        names: list[str] = []
+        for base in (base for base in cls.__mro__[:-1] if "__init__" in vars(base)):
+            _, *specs = signature(vars(base)["__init__"]).parameters.values()
+            names += [spec.name for spec in specs if not spec.kind.name.startswith("VAR")]
+            if not any(spec.kind is spec.VAR_KEYWORD for spec in specs):  # or it passes others on to its parent
+                break
+        return list(dict.fromkeys(names))
 
     def replace(self, **changes: Any) -> Self:
         """A new part of this kind, with these settings changed."""
@@ -125,14 +132,7 @@ class Part:
 
     def parts(self, idle: bool = False) -> list["Part"]:
         """This part and those inside it; with `idle`, even those that no step changes."""
-        found = [self]
-        for value in vars(self).values():
-            if (kind := type(value)) in _PLAIN:
-                continue
-            for inner in value.values() if kind is dict else value if kind is list else (value,):
-                if type(inner) is not Tensor and isinstance(inner, Part):
-                    found += inner.parts(idle)
-        return found
+        return _add_parts([self], self.__dict__.values(), idle)
 
     def with_state(self, fetch: Callable[[str], Any]) -> Self:
         """A copy that gets each piece of its declared state from `fetch`, when it first reads it."""
@@ -153,14 +153,32 @@ def snapshot(root: Part, idle: bool = False) -> Callable[[], None]:
     copies = [(part, part.__dict__.copy()) for part in root.parts(idle)]
     for _, attributes in copies:
         for name, value in attributes.items():
-            if type(value) in _MUTABLE:
-                attributes[name] = value.copy()
+            if type(value) in _NESTED:
+                attributes[name] = _copied(value)
 
     def restore() -> None:
         for part, attributes in copies:
             part.__dict__ = attributes
 
     return restore
+
+
+def _add_parts(found: list[Part], values: Iterable[Any], idle: bool) -> list[Part]:
+    for value in values:
+        if (kind := type(value)) in _NESTED:
+            _add_parts(found, value.values() if kind is dict else value, idle)
+        elif kind not in _PLAIN and isinstance(value, Part):
+            found += value.parts(idle)
+    return found
+
+
+def _copied(value: Any) -> Any:
+    """New containers around the same contents."""
+    if (kind := type(value)) not in _NESTED:
+        return value
+    if _MUTABLE.isdisjoint(map(type, value.values() if kind is dict else value)):
+        return kind(value)
+    return {key: _copied(inner) for key, inner in value.items()} if kind is dict else kind(map(_copied, value))
 
 
 def _encode(value: Any, part: Part, attribute: str) -> Any:
@@ -193,7 +211,6 @@ def _decode(stored: Any, current: Any, place: Callable[[Tensor], Tensor]) -> Any
         extra = {key: None for key, inner in known.items() if isinstance(inner, Part)}
         return {key: _decode(inner, known.get(key), place) for key, inner in (extra | stored).items()}
     if isinstance(stored, list | tuple):
-        if isinstance(current, list) and any(isinstance(inner, Part) for inner in current):
-            return [_decode(inner, ours, place) for inner, ours in zip_longest(stored, current)]
-        return type(stored)(_decode(inner, None, place) for inner in stored)
+        parts = current if isinstance(current, list | tuple) and _add_parts([], current, False) else ()
+        return type(stored)(_decode(inner, ours, place) for inner, ours in zip_longest(stored, parts))
     return place(stored) if isinstance(stored, Tensor) else stored

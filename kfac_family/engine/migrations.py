@@ -7,9 +7,9 @@ from kfac_family.core.part import KIND, Part
 
 # By the class that version 1 saved, or any that it derives from: each attribute's name now, or None if it has gone.
 RENAMED_IN_2: dict[str, dict[str, str | None]] = {
-    "Preconditioner": {"headroom": "remaining loss", "sizes_steps": None},
-    "Blocks": {"inner": "inner parameters"},
-    "Block": {
+    "preconditioner": {"headroom": "remaining loss", "sizes_steps": None},
+    "blocks": {"inner": "inner parameters"},
+    "block": {
         "owner": "estimator",
         "reason": "fallback reason",
         "awaited": "statistics due",
@@ -30,10 +30,15 @@ RENAMED_IN_2: dict[str, dict[str, str | None]] = {
         "lengths": "usual decrease",
         "trust": "radius",
     },
-    "Progress": {"squared_weights": "squared weights"},
+    "decay fit": {"squared_weights": "squared weights"},
 }
-KINDS_IN_2 = {name: name.lower() for name in ("Recipe", "Preconditioner", "Blocks", "Block")} | {
-    "Progress": "decay fit"
+# The library's inner parts, each with an attribute that tells it from a user's part of the same name.
+INNER_IN_1 = {
+    ("Recipe", "preconditioner"): "recipe",
+    ("Preconditioner", "sizes_steps"): "preconditioner",
+    ("Blocks", "patterns"): "blocks",
+    ("Block", "awaited"): "block",
+    ("Progress", "squared_weights"): "decay fit",
 }
 COUNTS_IN_2 = {"rows": "row count", "examples": "example count"}
 
@@ -51,23 +56,24 @@ def from_version_1(recipe: dict[str, Any]) -> dict[str, Any]:
         if KIND not in inner:
             return inner
         kind = inner.pop(KIND)
-        lineage = [kind] if kind in KINDS_IN_2 else ancestors.get(kind, [kind])
+        kind = next((new for (old, mark), new in INNER_IN_1.items() if old == kind and mark in inner), kind)
+        lineage = ancestors.get(kind, [kind])
         renamed = {old: new for base in lineage for old, new in RENAMED_IN_2.get(base, {}).items()}
         state = {new: each for name, each in inner.items() if (new := renamed.get(name, name))}
-        if kind == "Recipe":
+        if kind == "recipe":
             state["rounding residuals"] = {}
             state["damping unit"] = state["preconditioner"] and state["preconditioner"]["state"].pop("unit")
-        elif kind == "Preconditioner":
+        elif kind == "preconditioner":
             state["damping"] = None
-        elif kind == "Blocks":
+        elif kind == "blocks":
             patterns = {"patterns": state.pop("patterns")}
             return {KIND: "blocks", "settings": patterns, "state": state | {"forward order": {}}}
-        elif kind == "Block":
+        elif kind == "block":
             rule = state["rule"]["state"]
             state["factorised"] = bool(rule["inverses"])
             if "rows" in rule["moments"] and not rule["moments"]["rows"].ndim:  # or else a rule's own statistic
                 rule["moments"] = {COUNTS_IN_2.get(name, name): each for name, each in rule["moments"].items()}
-        return {KIND: KINDS_IN_2.get(kind, kind), "settings": {}, "state": state}
+        return {KIND: kind, "settings": {}, "state": state}
 
     return converted(recipe)  # type: ignore[no-any-return]
 

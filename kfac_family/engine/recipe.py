@@ -34,6 +34,7 @@ class Choices(NamedTuple):
         """See `SecondOrder.replace`."""
         if isinstance(swaps := changes.get("steps"), Mapping):
             for kind in swaps:
+                settings.instance("A key of steps", kind, type)
                 if not any(isinstance(rule, kind) for rule in self.steps):
                     raise ValueError(f"There is no {kind.__name__} to replace among {list(self.steps)}.")
             swapped = (next((swaps[kind] for kind in swaps if isinstance(rule, kind)), rule) for rule in self.steps)
@@ -123,10 +124,12 @@ class Recipe(Part, saved_as="recipe"):
         for rule in () if policy.relative or policy.needs else (rule for each in estimators for rule in each.rules()):
             rule.check_damping(policy.value)
         reported: set[str] = set()
-        for kind in (type(part) for part in self._controls()):
-            for name in (name for name, required in kind.consults.items() if required and name not in reported):
-                raise ValueError(f"{kind.__name__} consults {name!r}, which no solver or step rule before it reports.")
-            reported.update(kind.reports)
+        for part in self._controls():
+            kind = type(part).__name__
+            for name, required in settings.instance(f"{kind}.consults", part.consults, Mapping).items():
+                if required and name not in reported:
+                    raise ValueError(f"{kind} consults {name!r}, which no solver or step rule before it reports.")
+            reported.update(type(part).reports)
 
     def _refuse_clashing_controls(self) -> None:
         for rule, other in permutations([type(rule) for rule in self.rules], 2):

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -72,6 +72,9 @@ class Transaction:
                     return False
                 raise _Skipped(culprit)
         return True
+
+    def skip(self, culprit: str) -> NoReturn:
+        raise _Skipped(culprit)
 
     def commit(self, step: Step) -> None:
         if step.update is None:

@@ -15,11 +15,9 @@ from kfac_family.methods.options import Common, checked_keywords
 from kfac_family.optimizer import SecondOrder
 from kfac_family.steps.rules import Momentum
 
-BASES = Interval(10, first=10)  # they start from the identity
-
 
 @ESTIMATORS.register("kl-shampoo")
-def kl_estimator(inverses: int | Interval = BASES, decay: float = 0.98, max_width: int = MAX_WIDTH) -> Estimator:
+def kl_estimator(inverses: int | Interval = 10, decay: float = 0.98, max_width: int = MAX_WIDTH) -> Estimator:
     """Gradient moments, each side whitened by the other. Vectors are divided by their root mean square."""
     return Estimator(
         GradientMoments(),
@@ -48,7 +46,7 @@ class KLShampoo(SecondOrder):
         damping: float | Policy = 1e-8,
         momentum: float = 0.9,
         *,
-        inverses: int | Interval = BASES,
+        inverses: int | Interval = 10,
         decay: float = 0.98,
         max_width: int = MAX_WIDTH,
         **common: Unpack[Common],

@@ -30,12 +30,12 @@ def as_chunks(closures: Closures) -> Iterator[Closure]:
         if not callable(closure):
             raise TypeError(
                 f"A closure is a function that returns the loss, such as `lambda: loss_fn(model(x), y)`, "
-                f"not {type(closure).__name__}."
+                f"not {type(closure).__name__}. To give batches to kfac or ekfac, add loss=."
             )
         empty = False
         yield _bound_now(closure, closures) if isinstance(closures, GeneratorType) else closure
     if empty:
-        raise ValueError("The sequence of closures is empty.")
+        raise ValueError("The sequence of closures is empty, or can be read only once and has been.")
 
 
 def _bound_now(closure: Closure, generator: "GeneratorType[Closure, Any, Any]") -> Closure:
@@ -287,6 +287,7 @@ def _require_loss(loss: Any, differentiated: bool) -> Any:
     if loss is not None and not differentiated and not _is_loss(loss):
         raise ValueError(
             f"The closure returned a {type(loss).__name__} with no graph, and did not call backward(). "
-            "Return the loss tensor itself, without .item(), .detach() or torch.no_grad()."
+            "Return the loss tensor itself, such as `output.loss`, without .item(),"
+            " .detach() or torch.no_grad()."
         )
     return loss.detach() if isinstance(loss, Tensor) else loss

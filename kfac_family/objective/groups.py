@@ -27,9 +27,3 @@ def l2_of(group: dict[str, Any]) -> float:
 def l2_by_name(groups: Iterable[tuple[dict[str, Any], list[str]]]) -> dict[str, float]:
     """For the parameters that have an L2 term."""
     return {name: l2 for group, names in groups if (l2 := l2_of(group)) for name in names}
-
-
-def own_settings(group: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """The group's parameters, and what it sets for itself."""
-    own = {name: value for name, value in group.items() if name not in defaults or value != defaults[name]}
-    return own | {"params": list(group["params"])}

@@ -90,8 +90,8 @@ class TrustRegion(StepRule):
         assert preconditioner is not None
         if preconditioner.remaining_loss is None:
             return update
-        if self.pace is not None and preconditioner.measured_remaining_loss is not None:
-            self.decay_fit.observe(step.index + 1, preconditioner.measured_remaining_loss)
+        if self.pace is not None and step.remaining_loss is not None:
+            self.decay_fit.observe(step.index + 1, step.remaining_loss)
             exponent = self.decay_fit.exponent().clamp(min=LEAST_EXPONENT / (step.index + 1) ** 0.5)
             self.allowed_decrease = (self.pace * exponent).clamp(max=self.max_gain)
             step.report(self, DECAY_EXPONENT, exponent)

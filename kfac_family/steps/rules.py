@@ -23,12 +23,22 @@ class StepRule(Part):
     sets: ClassVar[tuple[str, ...]] = ()  # what it decides, such as "the length of the step" or "the momentum"
     sets_alone: ClassVar[bool] = False  # whether it cannot work with another rule that decides any of that
 
+    @classmethod
+    def only_controls(cls) -> bool:
+        """Whether it only sets length or momentum, by the word of the class that wrote its methods."""
+        declarer = next(base for base in cls.__mro__ if "sets" in vars(base))
+        unchanged = all(
+            getattr(cls, name) is getattr(declarer, name, None) for name in ("shape_signal", "shape_update")
+        )
+        return unchanged and bool(cls.sets) and {LENGTH, MOMENTUM}.issuperset(cls.sets)
+
     def group_defaults(self) -> dict[str, Any]:
         """Settings that it reads from each parameter group."""
         return {}
 
-    def shape_signal(self, step: Step) -> None:
-        """Replace `step.signal`, before the solver."""
+    def shape_signal(self, step: Step) -> Vector | None:
+        """Replace `step.signal` before the solver, or return what replaces it."""
+        return None
 
     def shape_update(self, step: Step, update: Vector) -> Vector | None:
         """Return the update to go on with, or None to give up the step."""
@@ -79,6 +89,8 @@ class Momentum(StepRule):
 @STEP_RULES.register("nesterov")
 class Nesterov(Momentum):
     """Looks ahead: beta M + (1 - beta) D takes the place of D. Blocks whose rule is Adam's get M itself."""
+
+    sets = (MOMENTUM,)
 
     def shape_signal(self, step: Step) -> None:
         gradient, blocks = step.signal, step.preconditioner.blocks.of_name if step.preconditioner else {}

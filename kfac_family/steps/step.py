@@ -44,9 +44,11 @@ class Step(Objective):
         batch: Batch | None,
         curvature: Batch | None,
         preconditioner: Preconditioner | None,
+        remaining_loss: Tensor | None,
     ) -> None:
         super().__init__(model, groups, loss, batch)
         self.index, self.preconditioner, self._curvature = index, preconditioner, curvature
+        self.remaining_loss = remaining_loss  # of this batch, if a part needs STATISTICS and they were taken
         self._descents: list[tuple[Vector, Vector]] = []  # the latest two
         self.start_over()
 
@@ -100,7 +102,7 @@ class Step(Objective):
 
     def reports_for(self, part: Part) -> dict[str, Any]:
         """What earlier parts have reported in this step, of what `part` declares that it `consults`."""
-        return {name: self._reports[name] for name in type(part).consults if name in self._reports}
+        return {name: self._reports[name] for name in part.consults if name in self._reports}
 
     def count(self, name: str, events: Tensor) -> None:
         """Add the true entries of `events` to a diagnostic. They are summed only if somebody reads them."""

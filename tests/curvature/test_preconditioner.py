@@ -76,8 +76,9 @@ def test_it_says_what_is_missing():
     preconditioner.update(chunks)
     with pytest.raises(ValueError, match="not been inverted"):
         preconditioner.apply(vector)
-    with pytest.raises(ValueError, match="come from an optimizer's steps"):
-        kf.Preconditioner(layer, kf.ESTIMATORS["shampoo"]()).update(chunks)
+    for name in ("shampoo", "kbfgs"):
+        with pytest.raises(ValueError, match="come from an optimizer's steps"):
+            kf.Preconditioner(layer, kf.ESTIMATORS[name]()).update(chunks)
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -91,3 +92,12 @@ def test_the_lambdas_of_a_generator_keep_their_own_chunks(nested):
 
     closures = chunks() if nested else (lambda: F.mse_loss(layer(part), part[:, :2]) for part in x.split(5))  # noqa: B023
     assert error(kf.ggn(layer, closures).to_dense(), torch.kron(torch.eye(2).double(), x.T @ x / 12)) < 1e-12
+
+
+def test_ekfac_notices_a_generator_that_overwrites_its_batches_but_not_dropout():
+    layer, _, _ = regression()
+    x, buffer = torch.randn(12, 3).double(), torch.empty(4, 3).double()
+    with pytest.raises(ValueError, match="buffer is reused"):
+        kf.ekfac(layer, (buffer.copy_(part) for part in x.split(4)), loss=lambda part: layer(part).square().mean())
+    noisy = (part + torch.randn_like(part) for part in x.split(4))
+    assert kf.ekfac(layer, noisy, loss=lambda part: layer(F.dropout(part)).square().mean()).trace() > 0

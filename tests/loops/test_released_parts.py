@@ -60,3 +60,13 @@ def test_saving_it_again_changes_no_later_step(name):
     run = loaded(name)
     again = CaseRun(CASES[name]).load(through_a_file(run.state()))
     assert torch.equal(again.later_weights(), run.later_weights())
+
+
+@pytest.mark.parametrize("name", ["Progress", "Block", "Recipe"])
+def test_a_user_s_part_may_have_had_the_name_of_an_inner_one(name):
+    state = through_a_file(STORED["own policy"]["state"])
+    state["optimizer"]["kfac_family"]["recipe"]["damping"]["__part__"] = name
+    run = CaseRun(CASES["own policy"])
+    policy = run.optimizer.recipe.damping
+    policy.__class__ = type(name, (type(policy),), {})
+    torch.testing.assert_close(run.load(state).later_weights(), STORED["own policy"]["later weights"])

@@ -66,6 +66,21 @@ class ByName(kf.Kronecker):
         return rule
 
 
+class GroupwiseByName(ByName, groupwise=True):
+    fitted = ByName.fitted
+
+
+class Remembering(kf.Kronecker, groupwise=True):
+    sizes_seen = kf.saved("sizes", [])
+
+    def factorise(self, moments, damping):
+        self.sizes_seen = [*self.sizes_seen[-1:], self.sizes(moments).outputs]
+        return super().factorise(moments, damping)
+
+    def apply(self, matrix):
+        return super().apply(matrix) * self.sizes_seen[0].sqrt()
+
+
 class Pivoted(kf.MomentFactor):
     """A tuple, with integers in it."""
 
@@ -102,6 +117,8 @@ class Smoothed(kf.Kronecker, groupwise=True):
         ({"inputs": WithoutGroups()}, 1, 1),
         ({"rule": Normalised()}, 1, 1),
         ({"rule": ByName()}, 1, 1),
+        ({"rule": GroupwiseByName()}, 1, 1),
+        ({"rule": Remembering()}, 4, 4),
         ({"inputs": Pivoted()}, 1, 1),
         ({"inputs": GroupwisePivoted()}, 4, 4),
         ({"rule": Smoothed()}, 4, 4),
@@ -204,6 +221,10 @@ def broken(base, **methods):
         ({"rule": broken(Signs, measure_inputs=lambda self, rows, sample: rows.gram())}, "Wrong measured a tensor"),
         ({"rule": broken(OwnNames, measure_outputs=lambda self, a, g: {"rows": g.gram()})}, "Two .* named 'rows'"),
         ({"inputs": broken(kf.Cholesky, invert=Pivoted.invert)}, "Wrong returned a tuple, so it needs its own `solve`"),
+        (
+            {"inputs": broken(kf.Cholesky, invert=lambda _, moment, share: moment.add_(share)), "damping": 1},
+            "changes its",
+        ),
         ({"source": broken(kf.Fisher, measure=lambda *given: None)}, r"Wrong gave no statistics for 0\.weight"),
         ({"solver": broken(kf.Solver, solve=lambda self, step: torch.ones(3))}, "Wrong must return a dict"),
         ({"solver": broken(kf.Solver, solve=lambda _, step: dict.fromkeys(step.signal, torch.ones(1)))}, "and shapes"),
@@ -295,3 +316,59 @@ def test_a_subclass_clashes_as_its_parent_does_and_a_namesake_does_not():
         variant(steps=[broken(kf.Momentum), kf.QuadraticModel()])(model)
     opt = variant(steps=[type("Momentum", (kf.StepRule,), {})(), kf.QuadraticModel()])(model)
     assert len(opt.recipe.rules) == 2
+
+
+class Nested(kf.StepRule):
+    history = kf.saved("history", {"sizes": [], "by name": {}})
+
+    def __init__(self):
+        self.inner = (kf.Momentum(0.5),)
+
+    def group_defaults(self):
+        return self.inner[0].group_defaults()
+
+    def shape_signal(self, step):
+        self.inner[0].shape_signal(step)
+        self.history["sizes"].append(step.signal["0.weight"].norm())
+        self.history["by name"]["0.weight"] = step.signal["0.weight"]
+
+
+def test_nested_state_is_each_part_s_own_and_is_put_back_and_loaded():
+    model, closure = chain()
+    opt, other = (variant(steps=[Nested()])(model) for _ in range(2))
+    opt.step(closure)
+    assert other.recipe.rules[0].history == {"sizes": [], "by name": {}}
+    before = copy.deepcopy(opt.state_dict())
+    with pytest.warns(RuntimeWarning, match="skipped"):
+        opt.step(lambda: closure() * torch.nan)
+    assert_identical(opt.state_dict(), before)
+    other.load_state_dict(before)
+    assert_identical(other.state_dict(), before)
+
+
+def test_a_block_that_gets_no_inverse_at_all_stops_the_step():
+    model, closure = chain()
+    opt, start = (
+        variant(inputs=broken(kf.Cholesky, invert=lambda _, moment, damping: moment / 0))(model),
+        weights(model),
+    )
+    with pytest.warns(RuntimeWarning, match="its factors held inf or nan"):
+        opt.step(closure)
+    assert torch.equal(weights(model), start)
+
+
+def test_a_signal_may_be_returned():
+    def setting(self, step):
+        step.signal = returning(self, step)
+
+    def returning(self, step):
+        return {name: each.sign() for name, each in step.signal.items()}
+
+    one, other = (moved(variant(steps=[broken(kf.StepRule, shape_signal=each)])) for each in (setting, returning))
+    assert torch.equal(one, other)
+
+
+@pytest.mark.parametrize("base", [kf.StepRule, kf.Momentum, kf.TrustRegion])
+def test_a_subclass_that_turns_the_update_is_not_taken_for_step_control(base):
+    assert not broken(base, shape_update=lambda self, step, update: update).only_controls()
+    assert broken(base).only_controls() == (base is not kf.StepRule)

@@ -62,6 +62,9 @@ def test_a_trained_optimizer_gives_a_new_one_and_is_left_alone():
     [
         ("kfac", {"output": kf.Diagonal()}, "Did you mean 'outputs'"),
         ("kfac", {"outputs": kf.BFGS()}, "go in SecantKronecker"),
+        ("kfac", {"outputs": kf.Diagonal}, "must be an instance of Factor"),
+        ("kfac", {"steps": kf.Momentum()}, "steps must be an instance of Iterable"),
+        ("kfac", {"rule": kf.Orthogonalised()}, "works from gradients"),
         ("kfac", {"decay": 2}, "decay must lie in"),
         ("kfac", {"steps": {kf.Grafting: None}}, "no Grafting to replace"),
         ("newton-cg-paper", {"decay": 0.5}, "no estimator"),
@@ -70,3 +73,19 @@ def test_a_trained_optimizer_gives_a_new_one_and_is_left_alone():
 def test_a_change_that_does_not_fit_is_named(method, changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         replaced(method, changes)
+
+
+def test_a_scheduler_s_rates_stay_behind():
+    opt = Run("kfac", Mixed, groups=by_module).optimizer
+    torch.optim.lr_scheduler.LinearLR(opt, 0.01)
+    groups = opt.replace().param_groups
+    assert [(group["lr"], "initial_lr" in group) for group in groups] == [(0.01, False), (1.0, False)]
+
+
+def test_settings_that_a_subclass_passes_on_are_kept():
+    class Mine(kf.Kronecker):
+        def __init__(self, inputs=None, **others):
+            super().__init__(inputs, **others)
+
+    rule = Mine(split=kf.SquareRoot()).replace(outputs=kf.Diagonal())
+    assert (type(rule), type(rule.split), type(rule.outputs)) == (Mine, kf.SquareRoot, kf.Diagonal)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass
+from inspect import signature
 from itertools import cycle, islice
 from typing import Any
 
@@ -15,7 +16,8 @@ from kfac_analysis.checks import count
 from kfac_analysis.comparison.inverse import Inverse
 from kfac_analysis.comparison.site import Closure, Site
 from kfac_analysis.errors import InputError
-from kfac_analysis.training.methods import METHODS
+from kfac_analysis.training.methods import builder_of
+from kfac_analysis.training.naming import keywords_of
 
 Method = str | Callable[..., Optimizer] | Optimizer
 Methods = Method | Iterable[Method] | Mapping[str, Method]
@@ -59,7 +61,9 @@ def labelled(methods: Methods) -> dict[str, Method]:
                 name = f"{stem} ({sum(known.startswith(stem) for known in named) + 1})"
             named[name] = method
     for method in named.values():
-        if not isinstance(method, Optimizer) and not callable(METHODS[method] if isinstance(method, str) else method):
+        if not isinstance(method, Optimizer) and not callable(
+            builder_of(method) if isinstance(method, str) else method
+        ):
             raise TypeError(f"A method is a name, an optimizer, or a function of the model, not {method!r}.")
     return named
 
@@ -90,7 +94,7 @@ def prepare(name: str, method: Method, site: Site, damping: float, protocol: Pro
     if isinstance(method, Optimizer):
         optimizer = method
     else:
-        optimizer = METHODS[method](site.model, seed=protocol.seed) if isinstance(method, str) else method(site.model)
+        optimizer = _built(method, site, protocol) if isinstance(method, str) else method(site.model)
         if isinstance(optimizer, kf.SecondOrder) and (
             optimizer.preconditioner is None or optimizer.preconditioner.measures_curvature
         ):
@@ -104,6 +108,14 @@ def prepare(name: str, method: Method, site: Site, damping: float, protocol: Pro
             f"{name} has no estimate yet for {missing[0]}. It needs more steps, with a gradient that is not zero there."
         )
     return Candidate(name, optimizer, inverse, all(block.is_linear() for block, _ in inverse.blocks))
+
+
+def _built(name: str, site: Site, protocol: Protocol) -> Optimizer:
+    builder = builder_of(name)
+    keywords, takes_any = keywords_of(builder)
+    seed = {"seed": protocol.seed} if takes_any or "seed" in keywords else {}
+    takes_parameters = next(iter(signature(builder).parameters), "") == "params"
+    return builder(site.model.parameters() if takes_parameters else site.model, **seed)
 
 
 def rehearsed(optimizer: Optimizer, site: Site, protocol: Protocol) -> Optimizer:

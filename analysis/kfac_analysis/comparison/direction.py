@@ -15,7 +15,6 @@ from kfac_analysis.comparison.inverse import copied
 from kfac_analysis.comparison.krylov import agree, is_linear, noise
 from kfac_analysis.comparison.site import Site, Tensors
 
-CONTROL = {"the length of the step", "the momentum"}
 MAX_SECONDS = 60.0  # for the solves that make a matrix dense
 
 
@@ -27,7 +26,7 @@ class Direction(NamedTuple):
 
 def only_preconditions(optimizer: torch.optim.Optimizer) -> bool:
     """Whether that can be seen without a step: the solver just passes its signal on, and all rules are step control."""
-    if isinstance(optimizer, kf.SecondOrder) and all(map(_controls, optimizer.recipe.rules)):
+    if isinstance(optimizer, kf.SecondOrder) and all(rule.only_controls() for rule in optimizer.recipe.rules):
         signal, answer = object(), object()
         step: Any = SimpleNamespace(signal=signal, precondition={signal: answer}.get)
         with suppress(Exception):  # from a solver that looks at anything else
@@ -52,10 +51,6 @@ def direction(candidate: Candidate, site: Site) -> Direction:
         return Direction(before - kf.flatten(site.parameters).detach())
 
 
-def _controls(rule: kf.StepRule) -> bool:
-    return bool(rule.sets) and CONTROL.issuperset(rule.sets)
-
-
 class _Examined(Exception):
     """Ends the step. Its arguments are those of `Direction`."""
 
@@ -71,7 +66,7 @@ class _Examiner(kf.StepRule):
         site, inverse, optimizer = self.site, self.candidate.inverse, self.candidate.optimizer
         assert isinstance(optimizer, kf.SecondOrder)
         recipe, gradient = optimizer.recipe, site.gradient
-        tried = {place for place, rule in enumerate(recipe.rules) if not _controls(rule)}
+        tried = {place for place, rule in enumerate(recipe.rules) if not rule.only_controls()}
 
         def answer(flat: Tensor) -> Tensor:
             return self._answer(step, recipe, tried, flat)
@@ -112,8 +107,7 @@ class _Examiner(kf.StepRule):
         step.start_over()
         for place, rule in rules.items():
             signal, step.signal = step.signal, dict(step.signal)
-            rule.shape_signal(step)
-            step.signal = followed(place, signal, step.signal)
+            step.signal = followed(place, signal, rule.shape_signal(step) or step.signal)
         step.direction = step.checked(deepcopy(recipe.solver).solve(step), recipe.solver)
         step.update = plain = step.descent(step.direction)
         for place, rule in rules.items():

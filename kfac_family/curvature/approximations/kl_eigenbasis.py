@@ -30,8 +30,8 @@ class KLEigenbasis(Eigenbasis, groupwise=True):
         gradient, bases = statistics[GRADIENT_MATRIX], self.inverses
         old = self.moments or self._start(gradient)
         # The sides would each take up the whole of a leap in size, and their product would then be far too large.
-        leap = _mean(gradient.square()) / _mean(old[VALUES[OUTPUTS]]) / _mean(old[VALUES[INPUTS]])
-        growth = torch.where(leap > LEAP, leap.sqrt(), 1.0)
+        leap = _mean(gradient.square()).sqrt() / _mean(old[VALUES[OUTPUTS]]).sqrt() / _mean(old[VALUES[INPUTS]]).sqrt()
+        growth = torch.where(leap > LEAP**0.5, leap, 1.0)
         self.moments, new = {name: moment * growth for name, moment in old.items()}, {}
         for side, other, rows in ((OUTPUTS, INPUTS, gradient), (INPUTS, OUTPUTS, gradient.mT)):
             scales = (self.moments[VALUES[other]].mT * rows.shape[2]).rsqrt()

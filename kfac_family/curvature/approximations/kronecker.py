@@ -19,7 +19,7 @@ class TwoSided(Rule, groupwise=True):
     def __init__(self, inputs: MomentFactor, outputs: Factor, split: Split | None) -> None:
         super().__init__()
         self.inputs = settings.instance("The input factor", inputs, MomentFactor)
-        self.outputs = outputs
+        self.outputs = settings.instance("The output factor", outputs, Factor)
         self.split = settings.instance("split", split or TraceRatio(), Split)
 
     def fitted(self, layout: Layout, wide_inputs: bool, wide_outputs: bool) -> Rule:
@@ -87,7 +87,6 @@ class Entrywise(Rule, groupwise=True):
     """P = M / (curvature + lambda)^power, from an estimate of the curvature's diagonal. Power 0 is plain descent."""
 
     reads = frozenset({"probes", "pairs", "gradients", "inputs"})
-    reads_rows = False
     cheap = True
 
     def __init__(self, power: float = 1.0) -> None:

@@ -45,7 +45,6 @@ class Orthogonalised(Rule, groupwise=True):
     """
 
     reads = frozenset({"gradients"})
-    reads_rows = False
 
     def __init__(self, iterations: int = 5, half_precision: bool = True) -> None:
         super().__init__()
@@ -64,7 +63,7 @@ class RootMeanSquare(Rule, groupwise=True):
     """Adam: P = M / (sqrt(V) + lambda), where V is the running average of the squared gradient."""
 
     reads = frozenset({"gradients"})
-    reads_rows = looks_ahead = False
+    looks_ahead = False
     damping_tolerance = 1.0
 
     def measure_gradient(self, matrix: Tensor) -> Sums:

@@ -37,7 +37,6 @@ class Rule(Part, ABC, groupwise=True):
 
     transient: ClassVar[tuple[str, ...]] = ("layout",)
     reads = frozenset({"probes", "gradients"})  # the kinds of source that it can work from
-    reads_rows = True  # or else it has only `measure_gradient`, and suits no layer whose rows are recorded
     sums_positions = False  # whether it combines an example's positions before squaring
     cheap = False  # whether it is factorised whenever it has new statistics
     learns = False  # whether it has `measure_again` and `learn`, for a source that replays the batch
@@ -47,6 +46,13 @@ class Rule(Part, ABC, groupwise=True):
 
     moments: Sums = saved("moments", {})  # running averages of what was measured
     inverses: Sums = saved("inverses", {})  # what `factorise` returned, which need not be a dict
+
+    @property
+    def reads_rows(self) -> bool:
+        """A rule that has only its own `measure_gradient` suits no layer whose rows are recorded."""
+        kind = type(self)
+        own_sides = (kind.measure_inputs, kind.measure_outputs) != (Rule.measure_inputs, Rule.measure_outputs)
+        return own_sides or kind.measure_gradient is Rule.measure_gradient
 
     @property
     def needs_scale(self) -> bool:

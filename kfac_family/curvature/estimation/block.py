@@ -1,23 +1,23 @@
 """One block of the curvature: some parameters as a matrix, and the rule that approximates it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
+from kfac_family.core import trees
 from kfac_family.core.accumulator import ROWS, Accumulator, Sums
 from kfac_family.core.part import Part, saved
 from kfac_family.curvature.approximations.rule import EXAMPLES, INPUTS, OUTPUTS, Rule, with_diagonal
 from kfac_layers import Layout, Rows, Sample
 
-# If none of these may mix groups, the blocks of one estimator and shape differ only in their state.
-APPLYING = frozenset({"apply", "solve", "fitted", "copied", "narrowed"})
+APPLYING = frozenset({"apply", "solve"})  # the methods that a product goes through
 
 
 class Block(Part, saved_as="block"):
     """`layout` shows the parameters as a matrix (groups, outputs, inputs), and `rule` holds its factors."""
 
-    transient = ("layout", "stacks_products", "stacks_updates")
+    transient = ("layout", "stacks_products", "stacks_updates", "likeness")
 
     estimator_index: int = saved("estimator")
     reason: str = saved("fallback reason")  # why it has no factors from a layer
@@ -34,6 +34,20 @@ class Block(Part, saved_as="block"):
         self.layout, self.rule, self.estimator_index, self.reason = layout, rule, estimator_index, reason
         mixing = frozenset().union(*(part.mixing_methods for part in rule.parts()))
         self.stacks_products, self.stacks_updates = mixing.isdisjoint(APPLYING), not mixing
+        self.likeness = self._likeness()
+
+    def load(self, state: dict[str, Any], place: Callable[[Tensor], Tensor]) -> None:
+        super().load(state, place)
+        self.likeness = self._likeness()
+
+    def _likeness(self) -> str:
+        """Equal for blocks whose rules were fitted alike: all their attributes but their layout and declared state."""
+        attributes = (
+            (type(part), {name: each for name, each in vars(part).items() if name not in ("layout", *part.state_names)})
+            for part in self.rule.parts()
+        )
+        own = [(kind, sorted(each.items())) for kind, each in attributes]
+        return repr((self.estimator_index, self.layout.shape, own, self.layout if trees.tensors(own) else None))
 
     def covers_any(self, names: Mapping[str, Any]) -> bool:
         return self.layout.names[0] in names or not names.keys().isdisjoint(self.layout.names)

@@ -70,8 +70,8 @@ class Estimator(Part):
                 )
         if source.records and (rowless := [each for each in (rule, *self.by_kind.values()) if not each.reads_rows]):
             raise ValueError(
-                f"{type(rowless[0]).__name__} reads no rows, so it is only a fallback. For a diagonal, use "
-                "Kronecker with Diagonal sides."
+                f"{type(rowless[0]).__name__} reads no rows, so it is only a fallback here. Give it "
+                "`measure_inputs` and `measure_outputs`, or use source=GradientMoments()."
             )
         self.statistics, self.inverses = Interval.of("statistics", statistics), Interval.of("inverses", inverses)
         self.decay, self.start_with_mean = settings.fraction("decay", decay), start_with_mean

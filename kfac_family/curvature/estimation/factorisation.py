@@ -19,6 +19,9 @@ from kfac_family.damping.splits import Damping
 
 MORE_DAMPING = (1e2, 1e4, 1e8, 1e16)
 EVENTS = ("retried in float64", "retried with more damping", "kept the last factorisation")
+CHANGES_STATE = """\
+The factorisation of {} changes its own state or its moments. It runs on one rank only, and may be retried: \
+return what is new, and read it from `inverses` next time."""
 
 
 def factorise(
@@ -35,7 +38,11 @@ def factorise(
     attempts: dict[Block, Inverses | None] = {}
     totals = [like.new_zeros(())]
     for stack in stacks(mine, like.is_cpu, lambda block: damping(block).l2):
-        attempt = _attempt(stack.rule(), damping(stack.first), like.dtype)
+        before = _state(stack.first.rule) if ranks.size > 1 else []
+        attempt = _attempt(rule := stack.rule(), damping(stack.first), like.dtype)
+        stack.hand_back(rule)
+        if before and list(map(id, before)) != list(map(id, _state(stack.first.rule))):
+            raise ValueError(CHANGES_STATE.format(rule.describe()))
         attempts |= zip(stack.blocks, stack.shares(attempt), strict=True)
         if not checked:
             totals += [tensor.sum() for tensor in trees.tensors(attempt)]
@@ -53,6 +60,11 @@ def factorise(
     return None if checked else torch.stack(totals).sum()
 
 
+def _state(rule: Rule) -> list[Any]:
+    declared = [getattr(rule, name) for name in rule.state_names]
+    return declared + [value for name, value in vars(rule).items() if name not in rule.transient]
+
+
 def _cost(block: Block) -> int:
     return sum(moment.numel() * moment.shape[-1] for moment in trees.tensors(block.rule.moments) if moment.ndim)
 
@@ -66,10 +78,13 @@ def _attempt(rule: Rule, damping: Damping, dtype: torch.dtype, working: torch.dt
     if damping.relaxed and INPUTS in moments and DIAGONALS[INPUTS] not in moments:  # so it is A itself
         moments[INPUTS] = moments[INPUTS].clone()
         diagonal(moments[INPUTS]).mul_(1 + damping.ridge)
+    versions = [(tensor, tensor._version) for tensor in trees.tensors(rule.moments)]
     try:
         inverses = rule.factorise(moments, damping._replace(value=damping.value.to(working or dtype)))
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
         return None
+    if any(tensor._version != version for tensor, version in versions):
+        raise ValueError(CHANGES_STATE.format(rule.describe()))
     return {} if inverses is None else _as_stored(inverses, rule, dtype)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import tee
+from math import isclose
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,6 +33,9 @@ Fitted = dict[Layout, BlockFactors]
 CHANGED_USE = """\
 A later chunk used {} in another way than an earlier one, so its factors must start again, and an iterator can be \
 read only once. Pass a list of closures, or a DataLoader with loss=."""
+OVERWRITTEN = """\
+ekfac keeps a generator's batches for its second pass, but one has changed since, as when a buffer is reused. \
+Yield copies, or pass something that can be read twice."""
 CHANGED_DATA = "The second pass over the data did not use {} as the first did. Both must run the same layers."
 
 
@@ -95,7 +99,7 @@ class _Passes:
     def __init__(self, data: Any, loss: Loss | None, remember: bool) -> None:
         if loss is not None and not (callable(loss) and hasattr(data, "__iter__")):
             raise TypeError("With loss=, pass an iterable of batches, and a function from one batch to its loss.")
-        self._data, self._loss = data, loss
+        self._data, self._loss, self._losses = data, loss, dict[int, float]()
         self._kept = self._read() if remember and isinstance(data, Iterator) else None
         self.repeatable = remember or not isinstance(data, Iterator)
 
@@ -103,7 +107,15 @@ class _Passes:
         if self._kept is None:
             return self._read()
         self._kept, closures = tee(self._kept)
-        return closures
+        return (partial(self._unchanged, index, closure) for index, closure in enumerate(closures))
+
+    def _unchanged(self, index: int, closure: Closure) -> Any:
+        """A kept closure's loss. If it differs from the first pass's, and not by chance, its data were overwritten."""
+        if isinstance(loss := closure(), Tensor) and loss.numel() == 1:
+            now = loss.item()
+            if not isclose(now, self._losses.setdefault(index, now), rel_tol=1e-4) and now == closure().item():
+                raise ValueError(OVERWRITTEN)
+        return loss
 
     def _read(self) -> Iterator[Closure]:
         loss = self._loss

@@ -22,6 +22,11 @@ REMAINING_LOSS = "remaining loss"
 Statistics = dict[Hashable, Sums]  # by each block's layout, and under LOSS
 
 
+def remaining_loss(statistics: Statistics) -> Tensor | None:
+    """About how far the batch's loss could still fall, if that was measured."""
+    return statistics.get(LOSS, {}).get(REMAINING_LOSS)
+
+
 class Measurement:
     """With `sizes_loss`, it also finds the remaining loss, and which layers feed others."""
 

@@ -19,7 +19,7 @@ from kfac_family.curvature.estimation.block import Block
 from kfac_family.curvature.estimation.blocks import Blocks
 from kfac_family.curvature.estimation.estimator import Estimator
 from kfac_family.curvature.estimation.factorisation import factorise
-from kfac_family.curvature.estimation.measurement import REMAINING_LOSS, Measurement, Statistics
+from kfac_family.curvature.estimation.measurement import Measurement, Statistics, remaining_loss
 from kfac_family.curvature.estimation.source import LOSS
 from kfac_family.curvature.estimation.stacks import Stack, stacks, withdraw
 from kfac_family.damping.splits import Damping
@@ -31,7 +31,7 @@ SLOPE_SHARE = 1e-2  # small, so that the floor under the typical eigenvalue acts
 
 
 class Preconditioner(Part, saved_as="preconditioner"):
-    """Any estimator at work on a model, with or without an optimizer.
+    """Estimators at work on a model. Those that need no gradient or replay work without an optimizer.
 
         preconditioner = kf.Preconditioner(model, kf.ESTIMATORS["kfac"]())
         preconditioner.update(closures)
@@ -45,11 +45,10 @@ class Preconditioner(Part, saved_as="preconditioner"):
         seed: Of the probes.
     """
 
-    transient = ("model", "measurement", "needs", "measured_remaining_loss")
+    transient = ("model", "measurement", "needs")
 
     remaining_loss: Tensor | None = saved("remaining loss")  # about how far it could still fall, averaged
     _damping: tuple[Tensor, Tensor | float, dict[str, float]] | None = saved("damping")  # the arguments of `damp`
-    measured_remaining_loss: Tensor | None = None  # the same for the latest batch alone, if that was measured
 
     def __init__(
         self,
@@ -104,8 +103,10 @@ class Preconditioner(Part, saved_as="preconditioner"):
         With `warm_start` the closures are separate batches. Their mean replaces the averages, and stands in for
         the next batch too.
         """
-        if not self.records:
-            raise ValueError("Moments of the gradient come from an optimizer's steps, and cannot be taken alone.")
+        if not self.records or (Need.REPLAY in self.needs and not warm_start):
+            raise ValueError(
+                "Secant pairs and moments of the gradient come from an optimizer's steps, and no other way."
+            )
         restore = snapshot(self)
         try:
             if warm_start:
@@ -185,8 +186,7 @@ class Preconditioner(Part, saved_as="preconditioner"):
         active = [block for block in blocks if block.covers_any(gradient)]
         for block in set(blocks).difference(active) if len(active) < len(blocks.by_layout) else ():
             withdraw(block)
-        measured = self.measured_remaining_loss = statistics.get(LOSS, {}).get(REMAINING_LOSS)
-        if measured is not None:
+        if (measured := remaining_loss(statistics)) is not None:
             earlier = self.remaining_loss
             self.remaining_loss = measured if earlier is None else measured.lerp(earlier, LOSS_DECAY)
 

@@ -28,7 +28,7 @@ class Stack:
         """A rule whose state holds the tensors of all the blocks. Only what it reads is joined."""
         if self.single:
             return self.first.rule
-        read = self._read = {}
+        read = self._read = dict(vars(self.first.rule))
 
         def fetch(name: str) -> Any:
             value = read[name] = self.joined([getattr(block.rule, name) for block in self.blocks])
@@ -48,9 +48,8 @@ class Stack:
         """Give each block its share of what has changed in the latest `rule()`."""
         if self.single:
             return
-        earlier = vars(self.first.rule) | self._read
         for name, value in vars(rule).items():
-            if name == "_fetch" or (name in earlier and _is_unchanged(value, earlier[name])):
+            if callable(value) or (name in self._read and _is_unchanged(value, self._read[name])):
                 continue
             if name not in rule.state_names and name not in rule.transient:
                 raise ValueError(f"{type(rule).__name__} is groupwise, so it must declare {name} with kf.saved.")
@@ -66,8 +65,8 @@ class Stack:
             return {name: self.joined([sums[name] for sums in each]) for name in first}
         if isinstance(first, Tensor):
             return _joined(each, self.first.layout.groups)
-        if isinstance(first, tuple):
-            return tuple(map(self.joined, zip(*each, strict=True)))
+        if isinstance(first, tuple) or (isinstance(first, list) and trees.tensors(first)):
+            return (list if isinstance(first, list) else tuple)(map(self.joined, zip(*each, strict=True)))
         if each.count(first) < len(each):
             raise ValueError(
                 f"Stacked blocks of {self.first.rule.describe()} differ in {each}. Return that from `stage`."
@@ -76,7 +75,7 @@ class Stack:
 
     def shares(self, whole: Any) -> Sequence[Any]:
         """For each block, views of a tensor or of those in a dictionary or a tuple."""
-        if self.single or not isinstance(whole, (dict, tuple, Tensor)):
+        if self.single or not isinstance(whole, (dict, tuple, list, Tensor)):
             return [whole] * len(self.blocks)
         if isinstance(whole, Tensor):
             return whole.chunk(len(self.blocks)) if whole.ndim and len(whole) > 1 else [whole] * len(self.blocks)
@@ -84,7 +83,7 @@ class Stack:
             return [type(whole)() for _ in self.blocks]
         if isinstance(whole, dict):
             return [dict(zip(whole, row, strict=True)) for row in zip(*map(self.shares, whole.values()), strict=True)]
-        return [getattr(whole, "_make", tuple)(row) for row in zip(*map(self.shares, whole), strict=True)]
+        return [getattr(whole, "_make", type(whole))(row) for row in zip(*map(self.shares, whole), strict=True)]
 
     def traces(self) -> Tensor:
         """The trace of each block's curvature."""
@@ -124,8 +123,7 @@ def stacks(
             form: Hashable = block.factorised
         else:
             form = _shapes(block) if products and block.stacks_products else block
-        key = block.estimator_index, not block.reason, block.layout.shape, form, block.rule.stage()
-        alike.setdefault((key, apart and apart(block)), []).append(block)
+        alike.setdefault((block.likeness, form, block.rule.stage(), apart and apart(block)), []).append(block)
     result = []
     for group in alike.values():
         if len(group) == 1:
@@ -146,7 +144,7 @@ def withdraw(block: Block) -> None:
 
 def _shapes(block: Block) -> Hashable:
     """Those of the inverses that a method made for this block alone, or the block if they do not keep to its groups."""
-    state = [value for name, value in vars(block.rule).items() if name != "moments" and name in block.rule.state_names]
+    state = [getattr(block.rule, name) for name in block.rule.state_names if name != "moments"]
     shapes = tuple(tensor.shape for tensor in trees.tensors(state))
     return shapes if all(len(shape) > 2 and shape[0] == block.layout.groups for shape in shapes) else block
 
