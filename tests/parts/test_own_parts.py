@@ -81,6 +81,14 @@ class Remembering(kf.Kronecker, groupwise=True):
         return super().apply(matrix) * self.sizes_seen[0].sqrt()
 
 
+class Adagrad(kf.Kronecker, groupwise=True):
+    total = kf.saved("total", 1e-3)
+
+    def apply(self, matrix):
+        self.total = self.total + matrix.square()
+        return super().apply(matrix) / self.total.sqrt()
+
+
 class Pivoted(kf.MomentFactor):
     """A tuple, with integers in it."""
 
@@ -118,6 +126,7 @@ class Smoothed(kf.Kronecker, groupwise=True):
         ({"rule": Normalised()}, 1, 1),
         ({"rule": ByName()}, 1, 1),
         ({"rule": GroupwiseByName()}, 1, 1),
+        ({"rule": Adagrad()}, 4, 4),
         ({"rule": Remembering()}, 4, 4),
         ({"inputs": Pivoted()}, 1, 1),
         ({"inputs": GroupwisePivoted()}, 4, 4),

@@ -167,13 +167,14 @@ class Preconditioner(Part, saved_as="preconditioner"):
         result = {name: new(tensor, memory_format=torch.contiguous_format) for name, tensor in vector.items()}
         on_cpu = all(tensor.is_cpu for tensor in vector.values())
         for stack in stacks((block for block in blocks if block.factorised), on_cpu, products=True):
-            product = stack.rule().apply(matrix := stack.gather(vector))
+            product = (rule := stack.rule()).apply(matrix := stack.gather(vector))
             if not isinstance(product, Tensor) or product.shape != matrix.shape:
                 raise ValueError(
                     f"{stack.first.rule.describe()}.apply must return a tensor of its argument's shape "
                     f"{tuple(matrix.shape)}, not {settings.sketch(product)}."
                 )
             stack.scatter(product, result)
+            stack.hand_back(rule)
         return result
 
     def absorb(self, statistics: Statistics, loss_gradient: Vector, gradient: Vector) -> list[Block]:
