@@ -75,6 +75,7 @@ class Part:
 
     state_names: ClassVar[dict[str, str]] = {}  # of each declared attribute, in checkpoints
     mixing_methods: ClassVar[frozenset[str]] = frozenset()  # those that replace a groupwise one and are not
+    _edits_containers: ClassVar[bool] = True  # one that only replaces its dicts and lists is quicker to put back
     _groupwise: ClassVar[bool] = True
     _kind: ClassVar[str] = "Part"
 
@@ -151,8 +152,8 @@ class Part:
 def snapshot(root: Part, idle: bool = False) -> Callable[[], None]:
     """Return a function that puts the part back as it is now. No tensor is copied."""
     copies = [(part, part.__dict__.copy()) for part in root.parts(idle)]
-    for _, attributes in copies:
-        for name, value in attributes.items():
+    for part, attributes in copies:
+        for name, value in attributes.items() if part._edits_containers else ():
             if type(value) in _NESTED:
                 attributes[name] = _copied(value)
 
@@ -166,7 +167,8 @@ def snapshot(root: Part, idle: bool = False) -> Callable[[], None]:
 def _add_parts(found: list[Part], values: Iterable[Any], idle: bool) -> list[Part]:
     for value in values:
         if (kind := type(value)) in _NESTED:
-            _add_parts(found, value.values() if kind is dict else value, idle)
+            if not _PLAIN.issuperset(map(type, inner := value.values() if kind is dict else value)):
+                _add_parts(found, inner, idle)
         elif kind not in _PLAIN and isinstance(value, Part):
             found += value.parts(idle)
     return found
@@ -176,8 +178,8 @@ def _copied(value: Any) -> Any:
     """New containers around the same contents."""
     if (kind := type(value)) not in _NESTED:
         return value
-    if _MUTABLE.isdisjoint(map(type, value.values() if kind is dict else value)):
-        return kind(value)
+    if not value or _MUTABLE.isdisjoint(map(type, value.values() if kind is dict else value)):
+        return value if kind is tuple else value.copy()
     return {key: _copied(inner) for key, inner in value.items()} if kind is dict else kind(map(_copied, value))
 
 

@@ -89,7 +89,10 @@ class Layout:
 
     def gather(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """Return a new matrix from parameter-shaped tensors."""
-        return torch.cat([part.reshape(self.groups, self.outputs, -1) for part in self.windows(tensors)], dim=2)
+        parts = (
+            part if part.ndim == 3 else part.reshape(self.groups, self.outputs, -1) for part in self.windows(tensors)
+        )
+        return torch.cat(list(parts), dim=2)
 
     def times(self, tensors: Mapping[str, Tensor], column: Tensor) -> Tensor:
         """`gather(tensors) @ column`, without the copy."""
@@ -104,4 +107,4 @@ class Layout:
         """Write the matrix into those of the contiguous, parameter-shaped tensors that are present."""
         for piece, columns in zip(self.pieces, matrix.split_with_sizes(self.widths, dim=2), strict=True):
             if piece.name in tensors:
-                piece.window(tensors[piece.name]).copy_(columns.view(piece.size))
+                piece.window(tensors[piece.name]).copy_(columns if len(piece.size) == 3 else columns.view(piece.size))

@@ -41,6 +41,8 @@ class AdamEigenbasis(Eigenbasis, groupwise=True):
         return self.updates, len(self.inverses)
 
     def measure_gradient(self, matrix: Tensor) -> Sums:
+        if not self.dense:  # Adam itself has no use for the sides
+            return {GRADIENT_MATRIX: matrix}
         return super().measure_gradient(matrix) | {GRADIENT_MATRIX: matrix}
 
     def absorb(self, statistics: Sums, weight: float) -> None:

@@ -18,6 +18,7 @@ class Block(Part, saved_as="block"):
     """`layout` shows the parameters as a matrix (groups, outputs, inputs), and `rule` holds its factors."""
 
     transient = ("layout", "stacks_products", "stacks_updates", "likeness")
+    _edits_containers = False
 
     estimator_index: int = saved("estimator")
     reason: str = saved("fallback reason")  # why it has no factors from a layer

@@ -22,6 +22,7 @@ class Blocks(Part, saved_as="blocks"):
     """A parameter belongs to the first estimator whose pattern matches its name."""
 
     transient = ("parameters", "assigned", "seen", "by_layout", "of_piece", "of_name", "trainable", "output_layers")
+    _edits_containers = False
 
     inner: tuple[str, ...] = saved("inner parameters", ())  # those that were seen to feed another layer
     positions: dict[str, int] = saved("forward order", {})

@@ -53,7 +53,7 @@ def factorise(
         own[mine[block], events] = result if events < len(EVENTS) else ()
     for (index, events), result in ranks.pool(own, like).items():
         block = blocks[index]
-        block.events.update({event: block.events.get(event, 0) + 1 for event in EVENTS[:events]})
+        block.events = block.events | {event: block.events.get(event, 0) + 1 for event in EVENTS[:events]}
         if events < len(EVENTS):
             block.rule.install(result)
             block.factorised = True

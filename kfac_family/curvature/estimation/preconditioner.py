@@ -46,6 +46,7 @@ class Preconditioner(Part, saved_as="preconditioner"):
     """
 
     transient = ("model", "measurement", "needs")
+    _edits_containers = False
 
     remaining_loss: Tensor | None = saved("remaining loss")  # about how far it could still fall, averaged
     _damping: tuple[Tensor, Tensor | float, dict[str, float]] | None = saved("damping")  # the arguments of `damp`
@@ -66,6 +67,9 @@ class Preconditioner(Part, saved_as="preconditioner"):
         if self.model.parameters:
             self.blocks.refuse_idle_patterns()
         self.serve(Need.NOTHING)
+
+    def parts(self, idle: bool = False) -> list[Part]:
+        return [self, *self.blocks.parts(idle)]
 
     def serve(self, others: Need) -> None:
         """Learn what its clients need, so as to measure no more than that."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
@@ -48,8 +49,9 @@ class Stack:
         """Give each block its share of what has changed in the latest `rule()`."""
         if self.single:
             return
+        read = self._read
         for name, value in vars(rule).items():
-            if callable(value) or (name in self._read and _is_unchanged(value, self._read[name])):
+            if (name in read and (value is read[name] or _has_same_items(value, read[name]))) or callable(value):
                 continue
             if name not in rule.state_names and name not in rule.transient:
                 raise ValueError(f"{type(rule).__name__} is groupwise, so it must declare {name} with kf.saved.")
@@ -149,10 +151,9 @@ def _shapes(block: Block) -> Hashable:
     return shapes if all(len(shape) > 2 and shape[0] == block.layout.groups for shape in shapes) else block
 
 
-def _is_unchanged(value: Any, earlier: Any) -> bool:
-    if value is earlier or not (isinstance(value, dict) and isinstance(earlier, dict)):
-        return value is earlier
-    return len(value) == len(earlier) and all(earlier.get(name) is inner for name, inner in value.items())
+def _has_same_items(value: Any, earlier: Any) -> bool:
+    alike = type(value) is type(earlier) is dict and value.keys() == earlier.keys()
+    return alike and all(map(is_, value.values(), map(earlier.get, value)))
 
 
 def _own(tensor: Tensor) -> Tensor:
