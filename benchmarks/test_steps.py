@@ -106,3 +106,32 @@ def test_tiny_model(method, interface, device, ratio):
 
     target = 2.5 if method == "kfac" else None
     ratio(step, adam_step, rounds=4 * CYCLE, unit="Adam steps", average=True, target=target, peak=peak)
+
+
+class Empty(kf.Cholesky):
+    pass
+
+
+class OwnInverse(kf.Cholesky):
+    def invert(self, moment, damping):
+        return super().invert(moment, damping)
+
+
+class OwnProduct(kf.Cholesky):
+    def solve(self, inverse, matrix):
+        return inverse @ matrix
+
+
+class GroupwiseProduct(kf.Cholesky, groupwise=True):
+    solve = OwnProduct.solve
+
+
+@pytest.mark.parametrize("factor", [Empty, OwnInverse, OwnProduct, GroupwiseProduct])
+def test_subclass_step(factor, device, ratio):
+    def settled(kind):
+        workload = Workload.of("deep", device)
+        opt = built("kfac", workload).replace(inputs=kind(), outputs=kind())
+        settle(opt, step := stepping(opt, workload))
+        return step
+
+    ratio(settled(factor), settled(kf.Cholesky), 2 * CYCLE, "steps of its parent", average=True, memory=False)
