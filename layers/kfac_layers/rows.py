@@ -8,7 +8,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 
-from kfac_layers.gram import gram
+from kfac_layers.gram import gram, slides, sliding_gram
 from kfac_layers.layout import Layout, Piece
 from kfac_layers.use import Use
 
@@ -56,20 +56,21 @@ class Rows:
     def gram(self) -> Tensor:
         """The sum of x x', as (groups, width, width)."""
         if self.shared_gram is None:
-            return self._noted(self.sum(gram))
+            return self.as_second_moment(self.sum(gram))
         if not self.shared_gram:
             self.shared_gram.append(self.sum(gram))
-        return self._noted(self.shared_gram[0].clone())
+        return self.as_second_moment(self.shared_gram[0].clone())
 
     def squares(self) -> Tensor:
         """The diagonal of `gram`, as (groups, width, 1)."""
-        return self._noted(self.sum(lambda rows: rows.square().sum(1).unsqueeze(-1)))
+        return self.as_second_moment(self.sum(lambda rows: rows.square().sum(1).unsqueeze(-1)))
 
     def gave_second_moment(self, tensor: Tensor | None) -> bool:
         """Whether this very tensor, unchanged, is what `gram` or `squares` last returned."""
         return self._moment is not None and self._moment[0] is tensor and self._moment[1] == tensor._version
 
-    def _noted(self, moment: Tensor) -> Tensor:
+    def as_second_moment(self, moment: Tensor) -> Tensor:
+        """Note that this is their Gram matrix or its diagonal, and return it."""
         self._moment = moment, moment._version
         return moment
 
@@ -88,7 +89,7 @@ class OneHotRows(Rows):
     counts: Tensor
 
     def squares(self) -> Tensor:
-        return self._noted(self.counts.clone())
+        return self.as_second_moment(self.counts.clone())
 
     def total(self) -> Tensor:
         return self.counts.clone()
@@ -196,6 +197,20 @@ class Sample:
             return rows.sum(2, keepdim=True) if self.pooled else rows
 
         return Rows(self._chunks, read)
+
+    def sliding_gram(self) -> Tensor | None:
+        """`inputs().gram()` in fewer operations and with other rounding, if the rows are overlapping patches."""
+        (use, *others), (kernel, *bias) = self.uses, self.layout.pieces
+        whole = not (others or self._live or self.pooled or self._oversized) and self.coverage == 1
+        if not whole or self.layout.kind != "conv" or list(use.readers) != list(self.layout.pieces):
+            return None
+        if (read := use.readers[kernel]) is None or [use.readers[each] for each in bias] not in ([], [None]):
+            return None
+        span = 2 * max(1, self._rows_at_once // use.positions)  # lines take at most half the room of patches
+        if not slides(read(slice(0, span)), kernel.width):
+            return None
+        chunks = (read(slice(start, start + span)) for start in range(0, use.examples, span))
+        return reduce(Tensor.add_, (sliding_gram(chunk, self.like.dtype, bool(bias)) for chunk in chunks))
 
     def input_total(self) -> Tensor:
         """`inputs().total()`. With no padding to leave out, the examples are summed before any row is made."""

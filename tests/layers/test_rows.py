@@ -36,6 +36,37 @@ def test_sums_do_not_depend_on_the_chunks(case, elements, stride):
     close(joined(pooled)[:, :, 0], a.sum(2) / lengths.clamp(min=1)[:, None])
 
 
+@settings(max_examples=150)
+@given(convolutions().map(as_forward), st.sampled_from([500, 10**6]))
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_a_sliding_gram_is_that_of_the_rows(case, elements):
+    layer, forward = case
+    whole = record(layer.double(), forward)[1][0]
+    with chunks_of(elements):
+        quick = Sample(whole.layout, whole.uses, whole.like).sliding_gram()
+    if quick is not None:
+        close(quick, torch.einsum("gnti,gntj->gij", a := joined(whole.inputs()), a))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "slides"),
+    [
+        (nn.Conv1d(2, 2, 4), (9,), True),
+        (nn.Conv2d(4, 2, (3, 2), padding=1, groups=2), (6, 5), True),
+        (nn.Conv2d(2, 2, 3, stride=2, dilation=2, bias=False), (13, 7), True),
+        (nn.ConvTranspose2d(2, 2, 3, stride=2), (4, 4), True),
+        (nn.Conv3d(1, 2, 2), (4, 3, 3), True),
+        (nn.Conv2d(2, 2, 3, stride=2), (9, 9), False),
+    ],
+)
+def test_patches_slide_where_they_overlap_by_whole_lines(layer, shape, slides):
+    x = torch.randn(12, layer.in_channels, *shape).double()
+    sample = record(layer.double(), lambda: layer(x))[1][0]
+    assert ((quick := sample.sliding_gram()) is not None) == slides
+    if slides:
+        close(quick, torch.einsum("gnti,gntj->gij", a := joined(sample.inputs()), a))
+
+
 @pytest.mark.parametrize("kind", [nn.Conv3d, nn.ConvTranspose3d])
 def test_the_patches_of_one_large_example_never_exist_at_once(kind):
     layer, volume = kind(2, 2, 3, padding=1), torch.randn(1, 2, 40, 40, 40)

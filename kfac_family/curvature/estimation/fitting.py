@@ -24,7 +24,7 @@ from kfac_family.curvature.estimation.fisher import Fisher
 from kfac_family.curvature.estimation.preconditioner import Preconditioner
 from kfac_family.curvature.estimation.whole import as_curvature
 from kfac_family.objective.batch import Closure, Closures, as_chunks
-from kfac_layers import Layout
+from kfac_layers import Layout, Rows, Sample
 
 Data = Closures | Iterable[Any]
 Loss = Callable[[Any], Any]
@@ -65,7 +65,7 @@ def kfac(
         max_width: A wider factor keeps only its diagonal.
         seed: Of the random probes.
     """
-    fit = _Fit(model, Estimator(_Fisher(fisher), Kronecker(), sharing=sharing, max_width=max_width), params, seed)
+    fit = _Fit(model, Estimator(_Fisher(fisher), _Kronecker(), sharing=sharing, max_width=max_width), params, seed)
     return fit.operator(fit.factors(_Passes(closures, loss, remember=False)))
 
 
@@ -84,13 +84,20 @@ def ekfac(
 
     It reads the data twice, so it keeps the items of an iterator in between. Pass a DataLoader with `loss` instead.
     """
-    fit = _Fit(model, Estimator(_Fisher(fisher), Kronecker(), sharing=sharing, max_width=max_width), params, seed)
+    fit = _Fit(model, Estimator(_Fisher(fisher), _Kronecker(), sharing=sharing, max_width=max_width), params, seed)
     passes = _Passes(closures, loss, remember=True)
     return fit.operator(fit.corrected(fit.factors(passes), passes, many_probes=fisher == "exact"))
 
 
 class _Fisher(Fisher):
     exact_terms = fewest_probes = True
+
+
+class _Kronecker(Kronecker):
+    def measure_inputs(self, inputs: Rows, sample: Sample | None) -> Sums:
+        if sample is None or self.inputs.is_diagonal or (moment := sample.sliding_gram()) is None:
+            return super().measure_inputs(inputs, sample)
+        return {INPUTS: inputs.as_second_moment(moment)}
 
 
 class _Passes:
