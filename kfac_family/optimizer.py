@@ -66,12 +66,8 @@ class SecondOrder(torch.optim.Optimizer):
     ) -> None:
         self.wrapped = WrappedModel(model)
         strict, seed = settings.instance("strict", strict, bool), settings.count("seed", seed, 0)
-        self.recipe = Recipe(
-            self.wrapped,
-            Choices(estimator, damping, solver, list(settings.instance("steps", steps, Iterable))),
-            strict,
-            seed,
-        )
+        choices = Choices(estimator, damping, solver, list(settings.instance("steps", steps, Iterable)))
+        self.recipe = Recipe(self.wrapped, choices, strict, seed)
         self._runner = ClosureRunner(type(self).__name__, self.wrapped, self.recipe)
         self._transaction, self._strict, self._seed = Transaction(self.recipe), strict, seed
         defaults = {"lr": lr, "weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}

@@ -1,6 +1,6 @@
 """One block of the curvature: some parameters as a matrix, and the rule that approximates it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -35,10 +35,6 @@ class Block(Part, saved_as="block"):
         self.layout, self.rule, self.estimator_index, self.reason = layout, rule, estimator_index, reason
         mixing = frozenset().union(*(part.mixing_methods for part in rule.parts()))
         self.stacks_products, self.stacks_updates = mixing.isdisjoint(APPLYING), not mixing
-        self.likeness = self._likeness()
-
-    def load(self, state: dict[str, Any], place: Callable[[Tensor], Tensor]) -> None:
-        super().load(state, place)
         self.likeness = self._likeness()
 
     def _likeness(self) -> str:

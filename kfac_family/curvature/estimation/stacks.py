@@ -108,9 +108,8 @@ class Stack:
         if self.single:
             return self.first.layout.scatter(matrix, tensors)
         layout, windows = self.first.layout, zip(*(block.layout.windows(tensors) for block in self.blocks), strict=True)
-        for piece, columns, targets in zip(
-            layout.pieces, matrix.split_with_sizes(layout.widths, dim=2), windows, strict=True
-        ):
+        parts = matrix.split_with_sizes(layout.widths, dim=2)
+        for piece, columns, targets in zip(layout.pieces, parts, windows, strict=True):
             torch._foreach_copy_(list(targets), columns.contiguous().view(-1, *piece.size).unbind())
         return None
 
