@@ -62,7 +62,8 @@ def test_a_sliding_gram_is_that_of_the_rows(case, elements):
 def test_patches_slide_where_they_overlap_by_whole_lines(layer, shape, slides):
     x = torch.randn(12, layer.in_channels, *shape).double()
     sample = record(layer.double(), lambda: layer(x))[1][0]
-    assert ((quick := sample.sliding_gram()) is not None) == slides
+    quick = sample.sliding_gram()
+    assert (quick is not None) == slides
     if slides:
         close(quick, torch.einsum("gnti,gntj->gij", a := joined(sample.inputs()), a))
 
