@@ -132,6 +132,6 @@ def test_subclass_step(factor, device, ratio):
         workload = Workload.of("deep", device)
         opt = built("kfac", workload).replace(inputs=kind(), outputs=kind())
         settle(opt, step := stepping(opt, workload))
-        return lambda: [step() for _ in range(CYCLE // 2)]
+        return step
 
-    ratio(settled(factor), settled(kf.Cholesky), rounds=9, unit="steps of its parent", memory=False)
+    ratio(settled(factor), settled(kf.Cholesky), rounds=3 * CYCLE, unit="median steps of its parent", memory=False)

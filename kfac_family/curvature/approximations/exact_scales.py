@@ -21,7 +21,7 @@ class ExactScales(Eigenbasis):
     With `many_probes`, a chunk's rows `a` are rotated once for them all, unless they are too large to keep.
     """
 
-    sums_positions = True
+    sums_positions, needs_scale = True, False
 
     def __init__(self, bases: Sums, many_probes: bool) -> None:
         self.bases, self.many_probes = bases, many_probes
@@ -47,7 +47,7 @@ def _rotate(rows: Tensor, basis: Tensor | None) -> Tensor:
 
 
 def _squares(a: Tensor, g: Tensor, bases: Sums) -> Tensor:
-    if a.shape[2] == 1 or len(bases) < 2:
+    if a.shape[2] < g.shape[3] or len(bases) < 2:  # few positions, so the rows are cheaper to rotate than each D_n
         return squared_gradients(_rotate(a, bases.get(INPUTS)), _rotate(g, bases.get(OUTPUTS)), {})
     total = a.new_zeros(len(a), g.shape[-1], a.shape[-1])
     examples = max(1, PER_EXAMPLE_ELEMENTS // total.numel())
@@ -59,6 +59,6 @@ def _squares(a: Tensor, g: Tensor, bases: Sums) -> Tensor:
 
 @lru_cache(maxsize=1024)
 def _rotated_gradients(*shapes: torch.Size) -> Callable[..., Tensor]:
-    """U_G' D_n U_A. With many positions it is cheaper to rotate each D_n than its rows, and with few it is dearer."""
+    """U_G' D_n U_A, in the cheapest order."""
     expression: Callable[..., Tensor] = contract_expression("gop,gnto,gnti,gij->gnpj", *shapes)
     return expression

@@ -167,13 +167,14 @@ def diagonal_of(moments: Sums, side: str) -> Tensor:
 
 
 def with_diagonal(rule: Rule, sums: Sums, side: str, rows: Rows) -> Sums:
-    """What a rule measured on one side, with the diagonal of the rows' second moment unless that is among it."""
+    """What a rule measured on one side, with the diagonal of the rows' second moment where that is missed."""
     if not isinstance(sums, dict) or not all(isinstance(each, Tensor) for each in sums.values()):
         raise TypeError(
             f"{rule.describe()} measured {settings.sketch(sums)} on its {side}. A rule's statistics are a dict from "
             "names to tensors, and a factor's are one tensor."
         )
-    return sums if rows.gave_second_moment(sums.get(side)) else sums | {DIAGONALS[side]: rows.squares()}
+    known = rows.gave_second_moment(sums[side]) if side in sums else not rule.needs_scale
+    return sums if known else sums | {DIAGONALS[side]: rows.squares()}
 
 
 def sides_of(rule: Rule, matrix: Tensor) -> tuple[Sums, Sums]:
