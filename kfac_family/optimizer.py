@@ -1,7 +1,7 @@
 """The optimizer that every method is a recipe for."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -95,7 +95,7 @@ class SecondOrder(torch.optim.Optimizer):
         """
         with self._transaction as transaction:  # an exception, an inf or a nan leaves everything as it was
             step, statistics = self._runner.evaluate(closure, curvature, self.param_groups, transaction.undo)
-            with torch.no_grad(), full_precision(step.like.device):
+            with _ordinary_tensors(), torch.no_grad(), full_precision(step.like.device):
                 self._advance(step, statistics, transaction)
         return step.loss
 
@@ -260,3 +260,8 @@ class SecondOrder(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         own = ("wrapped", "recipe", "_runner", "_transaction", "_strict", "_seed", "_groups_as_given")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
+
+
+def _ordinary_tensors() -> AbstractContextManager[Any]:
+    """State that was made in inference mode could not be checked for changes, nor changed outside it."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()

@@ -521,3 +521,15 @@ def test_memory_is_flat_over_500_steps_and_50_optimizers(method):
     later_objects, later_size = live_objects()
     assert later_objects - objects < 50
     assert later_size - size < 500
+
+
+@pytest.mark.parametrize("method", ["kfac", "shampoo", "soap", "muon"])
+def test_a_step_may_be_taken_in_inference_mode(method):
+    runs = Run(method), Run(method)
+    for index in range(3):
+        for run, mode in zip(runs, (torch.no_grad, torch.inference_mode), strict=True):
+            run.optimizer.zero_grad()
+            run.backward(run.closure(index))
+            with mode():
+                run.optimizer.step()
+    assert_identical(*(run.train([3]).state() for run in runs))
