@@ -1,7 +1,7 @@
 """A table of how each parameter is preconditioned, and one of where each term of the loss gets its curvature."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.nn.parameter import is_lazy
 
@@ -75,13 +75,10 @@ def _describe(name: str, blocks: list[Block], preconditioner: Preconditioner) ->
         + f"({block.layout.inputs}, {block.layout.outputs})"
         for block in blocks
     )
-    size = sum(_bytes(block.state()) for block in blocks if block.layout.names[0] == name)
+    states = [block.state() for block in blocks if block.layout.names[0] == name]
+    size = sum(tensor.nbytes for tensor in trees.tensors(states))
     kind = "" if layout.kind == WHOLE else layout.kind
     return kind, first.rule.describe(), factors if first.rule.reads_rows else "", size, "; ".join(notes)
-
-
-def _bytes(state: Any) -> int:
-    return sum(tensor.nbytes for tensor in trees.tensors(state))
 
 
 def _size(count: int) -> str:

@@ -84,13 +84,15 @@ class Estimator(Part):
     def replace(self, **changes: Any) -> Self:
         """A new estimator with these settings changed. A setting that it lacks goes to each rule that has it."""
         own = {name: changes.pop(name) for name in self.keywords() if name in changes}
+        if not changes:
+            return super().replace(**own)
         rule, by_kind = own.get("rule", self.rule), own.get("by_kind", self.by_kind) or {}
-        known = {name for each in (rule, *by_kind.values()) for name in each.keywords()} if changes else set()
+        known = {name for each in (rule, *by_kind.values()) for name in each.keywords()}
         for name in changes.keys() - known:
             raise TypeError(str(UnknownNameError("part or setting", name, known.union(self.keywords()))))
 
         def changed(each: Rule) -> Rule:
-            theirs = changes and {name: changes[name] for name in each.keywords() if name in changes}
+            theirs = {name: changes[name] for name in each.keywords() if name in changes}
             return each.replace(**theirs) if theirs else each
 
         rules = {"rule": changed(rule), "by_kind": {kind: changed(each) for kind, each in by_kind.items()}}

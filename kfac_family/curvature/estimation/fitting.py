@@ -65,7 +65,7 @@ def kfac(
         max_width: A wider factor keeps only its diagonal.
         seed: Of the random probes.
     """
-    fit = _Fit(model, Estimator(_Fisher(fisher), _Kronecker(), sharing=sharing, max_width=max_width), params, seed)
+    fit = _Fit(model, fisher, sharing, params, max_width, seed)
     return fit.operator(fit.factors(_Passes(closures, loss, remember=False)))
 
 
@@ -84,7 +84,7 @@ def ekfac(
 
     It reads the data twice, so it keeps the items of an iterator in between. Pass a DataLoader with `loss` instead.
     """
-    fit = _Fit(model, Estimator(_Fisher(fisher), _Kronecker(), sharing=sharing, max_width=max_width), params, seed)
+    fit = _Fit(model, fisher, sharing, params, max_width, seed)
     passes = _Passes(closures, loss, remember=True)
     return fit.operator(fit.corrected(fit.factors(passes), passes, many_probes=fisher == "exact"))
 
@@ -130,7 +130,10 @@ class _Passes:
 
 
 class _Fit:
-    def __init__(self, model: nn.Module, estimator: Estimator, params: Iterable[Tensor] | None, seed: int) -> None:
+    def __init__(
+        self, model: nn.Module, fisher: str, sharing: str, params: Iterable[Tensor] | None, max_width: int, seed: int
+    ) -> None:
+        estimator = Estimator(_Fisher(fisher), _Kronecker(), sharing=sharing, max_width=max_width)
         preconditioner = Preconditioner(model, estimator, seed=seed)
         self.measure, self.model, self.blocks = preconditioner.measure, preconditioner.model, preconditioner.blocks
         if params is not None:
