@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kfac_family.core.part import KIND, Part
+from kfac_layers import Layout
 
 # By the class that version 1 saved, or any that it derives from: each attribute's name now, or None if it has gone.
 RENAMED_IN_2: dict[str, dict[str, str | None]] = {
@@ -66,6 +67,7 @@ def from_version_1(recipe: dict[str, Any]) -> dict[str, Any]:
         elif kind == "preconditioner":
             state["damping"] = None
         elif kind == "blocks":
+            _keep_structure(state)
             patterns = {"patterns": state.pop("patterns")}
             return {KIND: "blocks", "settings": patterns, "state": state | {"forward order": {}}}
         elif kind == "block":
@@ -76,6 +78,20 @@ def from_version_1(recipe: dict[str, Any]) -> dict[str, Any]:
         return {KIND: kind, "settings": {}, "state": state}
 
     return converted(recipe)  # type: ignore[no-any-return]
+
+
+def _keep_structure(blocks: dict[str, Any]) -> None:
+    """Version 1 split no side: each was whole, or had no matrix, which is a width of 0."""
+    for estimator in blocks["estimators"]:
+        estimator["state"]["dense"] = True
+    for each in blocks["blocks"]:
+        layout, block = Layout.from_dict(each["layout"]), each["block"]["state"]
+        estimator = blocks["estimators"][block["estimator"]]["state"]
+        sizes = {"inputs": layout.inputs, "outputs": layout.outputs}
+        widths = {side: size * (layout.groups * size**2 <= estimator["max_width"] ** 2) for side, size in sizes.items()}
+        if layout.one_hot and estimator["sharing"] == "expand":
+            widths["inputs"] = 0
+        block |= {"block widths": widths, "awaits rows": False}
 
 
 def _kinds_of(base: type[Part]) -> list[type[Part]]:

@@ -1,12 +1,14 @@
 """A table of how each parameter is preconditioned, and one of where each term of the loss gets its curvature."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import NamedTuple
 
 from torch.nn.parameter import is_lazy
 
 from kfac_family.core import trees
-from kfac_family.curvature.estimation.block import Block
+from kfac_family.curvature.approximations.rule import INPUTS
+from kfac_family.curvature.estimation.block import Block, sizes_of
 from kfac_family.curvature.estimation.plan import WHOLE
 from kfac_family.curvature.estimation.preconditioner import Preconditioner
 from kfac_family.objective.loss_terms import TermRow
@@ -66,9 +68,13 @@ def _describe(name: str, blocks: list[Block], preconditioner: Preconditioner) ->
     notes = [f"fallback: {first.reason}"] if first.reason else []
     if layout.names[0] != name:
         notes.append(f"in the block of {layout.names[0]}")
-    elif not first.reason:
-        sides = {"input": 0 if layout.one_hot else layout.inputs, "output": layout.outputs}
-        notes += [f"the {side} side is wider than max_width={limit}" for side, width in sides.items() if width > limit]
+    else:
+        for side, size in sizes_of(layout).items():
+            subject = f"the {side.removesuffix('s')} side is"
+            if width := first.rule.block_widths.get(side):
+                notes.append(f"{subject} in {ceil(size / width)} blocks of {width}")
+            elif size > limit and not (first.widths[side] or first.reason or (side == INPUTS and layout.one_hot)):
+                notes.append(f"{subject} wider than max_width={limit}")
     notes += [f"{event}: {count}" for block in blocks for event, count in block.events.items()]
     factors = " + ".join(
         (f"{block.layout.groups} x " if block.layout.groups > 1 else "")

@@ -31,6 +31,7 @@ def ekfac_estimator(
     decay: float = DECAY,
     subsample: int = 4,
     max_width: int = MAX_WIDTH,
+    dense: bool = False,
 ) -> Estimator:
     """Fisher probes and the corrected eigenbasis."""
     return Estimator(
@@ -46,6 +47,7 @@ def ekfac_estimator(
         subsample=subsample,
         sharing=sharing,
         max_width=max_width,
+        dense=dense,
     )
 
 
@@ -75,8 +77,9 @@ class EKFAC(SecondOrder):
         decay: float = DECAY,
         subsample: int = 4,
         max_width: int = MAX_WIDTH,
+        dense: bool = False,
         **common: Unpack[Common],
     ) -> None:
-        estimator = ekfac_estimator(fisher, split, sharing, statistics, inverses, decay, subsample, max_width)
+        estimator = ekfac_estimator(fisher, split, sharing, statistics, inverses, decay, subsample, max_width, dense)
         steps = default_steps(momentum, trust_region, averaging)
         super().__init__(model, estimator, lr=lr, damping=damping, steps=steps, **common)

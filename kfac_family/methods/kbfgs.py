@@ -38,6 +38,7 @@ def kbfgs_estimator(
     decay: float = DECAY,
     subsample: int = 4,
     max_width: int = MAX_WIDTH,
+    dense: bool = False,
 ) -> Estimator:
     """Secant pairs and Kronecker(Cholesky, BFGS), in units of the curvature's estimated size."""
     return Estimator(
@@ -50,6 +51,7 @@ def kbfgs_estimator(
         decay=decay,
         subsample=subsample,
         max_width=max_width,
+        dense=dense,
     )
 
 
@@ -110,10 +112,11 @@ class KBFGS(SecondOrder):
         decay: float = DECAY,
         subsample: int = 4,
         max_width: int = MAX_WIDTH,
+        dense: bool = False,
         **common: Unpack[Common],
     ) -> None:
         memory = self.default_memory if memory is None else memory
-        estimator = kbfgs_estimator(memory, repair, statistics, inverses, decay, subsample, max_width)
+        estimator = kbfgs_estimator(memory, repair, statistics, inverses, decay, subsample, max_width, dense)
         steps = default_steps(momentum, trust_region, averaging)
         super().__init__(model, estimator, lr=lr, damping=damping, steps=steps, **common)
 

@@ -49,6 +49,7 @@ def kfac_estimator(
     decay: float = DECAY,
     subsample: int = 4,
     max_width: int = MAX_WIDTH,
+    dense: bool = False,
 ) -> Estimator:
     """Fisher probes and Kronecker(Cholesky, Cholesky). The arguments are those of `KFAC`."""
     rule, by_kind = _rules(split, time_series)
@@ -62,6 +63,7 @@ def kfac_estimator(
         subsample=subsample,
         sharing=sharing,
         max_width=max_width,
+        dense=dense,
     )
 
 
@@ -85,7 +87,8 @@ class KFAC(SecondOrder):
         inverses: When they are inverted.
         decay: Of the factors' averages.
         subsample: Large batches are measured on one example in this many, or fewer.
-        max_width: A wider factor is diagonal.
+        max_width: A wider factor is split into diagonal blocks that hold no more numbers than one this wide.
+        dense: Keep all other factors whole. By default those that would cost too much are split too.
     """
 
     @checked_keywords
@@ -107,10 +110,11 @@ class KFAC(SecondOrder):
         decay: float = DECAY,
         subsample: int = 4,
         max_width: int = MAX_WIDTH,
+        dense: bool = False,
         **common: Unpack[Common],
     ) -> None:
         estimator = kfac_estimator(
-            fisher, split, sharing, time_series, statistics, inverses, decay, subsample, max_width
+            fisher, split, sharing, time_series, statistics, inverses, decay, subsample, max_width, dense
         )
         steps = default_steps(momentum, trust_region, averaging)
         super().__init__(model, estimator, lr=lr, damping=damping, steps=steps, **common)

@@ -8,6 +8,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 
+from kfac_layers.blockwise import blockwise
 from kfac_layers.gram import gram, slides, sliding_gram
 from kfac_layers.layout import Layout, Piece
 from kfac_layers.use import Use
@@ -19,6 +20,7 @@ EFFICIENT_ROWS, WIDE_CHUNK_ELEMENTS = 1024, 2**23
 NARROW = 64
 
 Gradients = Mapping[Use, Tensor]
+Grams = dict[int | None, Tensor]  # by the width of their blocks
 Chunk = tuple[Sequence[Use], slice]
 Slabs = Callable[[Sequence[Use], slice], Iterator[Tensor]]
 
@@ -33,7 +35,7 @@ class Rows:
         self, chunks: Sequence[Chunk], make: Callable[[Sequence[Use], slice], Tensor], slabs: Slabs | None = None
     ) -> None:
         self._chunks, self._make, self._slabs = chunks, make, slabs
-        self.shared_gram: list[Tensor] | None = None  # where equal rows keep their Gram matrix, once it is made
+        self.shared_gram: Grams | None = None  # where equal rows keep their Gram matrix, once it is made
         self._only: list[Tensor] = []  # a single chunk is made once
         self._moment: tuple[Tensor, int] | None = None
 
@@ -53,13 +55,17 @@ class Rows:
         parts = chain.from_iterable(starmap(self._slabs, self._chunks)) if self._slabs else self
         return reduce(Tensor.add_, (term(part.flatten(1, 2)) for part in parts))
 
-    def gram(self) -> Tensor:
-        """The sum of x x', as (groups, width, width)."""
+    def gram(self, block_width: int | None = None) -> Tensor:
+        """The sum of x x', as (groups, width, width), or its diagonal blocks as (groups, width, block_width)."""
+
+        def term(rows: Tensor) -> Tensor:
+            return gram(rows) if block_width is None else blockwise(lambda x: x @ x.mT, block_width, rows.mT)
+
         if self.shared_gram is None:
-            return self.as_second_moment(self.sum(gram))
-        if not self.shared_gram:
-            self.shared_gram.append(self.sum(gram))
-        return self.as_second_moment(self.shared_gram[0].clone())
+            return self.as_second_moment(self.sum(term))
+        if block_width not in self.shared_gram:
+            self.shared_gram[block_width] = self.sum(term)
+        return self.as_second_moment(self.shared_gram[block_width].clone())
 
     def squares(self) -> Tensor:
         """The diagonal of `gram`, as (groups, width, 1)."""
@@ -78,9 +84,9 @@ class Rows:
         """The sum of x, as (groups, width, 1)."""
         return self.sum(lambda rows: rows.sum(1).unsqueeze(-1))
 
-    def gram_times(self, vector: Tensor) -> Tensor:
-        """`gram() @ vector`, without forming the matrix."""
-        return self.sum(lambda rows: rows.mT @ (rows @ vector))
+    def gram_times(self, vector: Tensor, block_width: int | None = None) -> Tensor:
+        """`gram` times a vector, without forming the matrix."""
+        return self.sum(lambda rows: blockwise(lambda x, v: x @ (x.mT @ v), block_width, rows.mT, vector))
 
 
 class OneHotRows(Rows):
@@ -115,7 +121,7 @@ class Sample:
     ) -> None:
         self.layout, self.uses, self.like, self.pooled = layout, uses, like, pooled
         self._live = {use: use.live for use in uses if use.live is not None}
-        self._shared_gram: list[Tensor] | None = None
+        self._shared_gram: Grams | None = None
         strands: dict[int, list[Use]] = {}
         for use in uses:
             strands.setdefault(use.examples, []).append(use)
@@ -131,7 +137,8 @@ class Sample:
             starts = range(first % min(stride, examples), examples, span)
             self._chunks += [(strand, slice(start, min(start + span, examples), stride)) for start in starts]
         read = sum(_length(examples) * _positions(strand) for strand, examples in self._chunks)
-        self.coverage = read / sum(use.examples * use.positions for use in uses)
+        self.rows = sum(use.examples * use.positions for use in uses)  # read or not, padding included
+        self.coverage = read / self.rows
 
     def drop_unreached(self, gradients: Gradients, padded: Tensor | bool = True) -> None:
         """If the batch is `padded`, treat as padding the rows that have no influence on the loss.
@@ -179,7 +186,7 @@ class Sample:
             read = sample.layout.groups, sample.uses[0].positions, *(rows.indices(2**62) for _, rows in sample._chunks)
             alike.setdefault((*columns, *read), []).append(sample)
         for group in alike.values():
-            place: list[Tensor] | None = [] if len(group) > 1 else None
+            place: Grams | None = {} if len(group) > 1 else None
             for sample in group:
                 sample._shared_gram = place
 

@@ -12,6 +12,7 @@ from kfac_family.curvature.approximations.eigenbasis import DAMPING, SCALES, Eig
 from kfac_family.curvature.approximations.factors import diagonal, eigenpairs
 from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS
 from kfac_family.damping.splits import Damping
+from kfac_layers.blockwise import diagonal_places, map_blocks, to_dense
 
 GRADIENT_MATRIX = "gradient matrix"
 
@@ -23,6 +24,7 @@ class AdamEigenbasis(Eigenbasis, groupwise=True):
     """
 
     reads = frozenset({"gradients"})
+    takes_blocks = True
 
     bases: Sums = saved("bases", {})
     variance: Sums = saved("variance", {})
@@ -71,20 +73,26 @@ class AdamEigenbasis(Eigenbasis, groupwise=True):
         result = {DAMPING: damping.value.view(1, 1, 1)}
         for side in self.dense:
             if side not in self.bases:
-                result[side] = eigenpairs(moments[side])[1].flip(2)
+                result[side] = map_blocks(lambda moment: eigenpairs(moment)[1].flip(2), moments[side])
                 continue
-            basis = self.bases[side].to(moments[side].dtype)
-            product = moments[side] @ basis
-            order = (basis * product).sum(1, keepdim=True).argsort(descending=True)
-            ordered = product.gather(2, order.expand_as(product))
-            result |= {side: torch.linalg.qr(ordered).Q, f"{side} order": order.to(basis.dtype)}
+            basis, order = map_blocks(_iterated, moments[side], self.bases[side].to(moments[side].dtype))
+            starts = torch.arange(basis.shape[1], device=basis.device) - diagonal_places(basis).mT
+            result |= {side: basis, f"{side} order": (starts + order.mT).to(basis.dtype)}
         return result
 
     def eigenbases(self) -> Sums:
-        return self.bases
+        return {side: to_dense(basis) for side, basis in self.bases.items()}
 
     def apply(self, matrix: Tensor) -> Tensor:
         if not self.variance:
             return torch.zeros_like(matrix)
         root = (self.variance[SCALES].sqrt() + self.inverses[DAMPING]) / (1 - self.decay**self.updates) ** 0.5
         return rotate(rotate(matrix, self.bases) / root, self.bases, back=True)
+
+
+def _iterated(moment: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+    """The next basis, by falling eigenvalue, and a column of the places that its vectors had."""
+    basis = basis[..., : basis.shape[1]]
+    product = moment @ basis
+    order = (basis * product).sum(1, keepdim=True).argsort(descending=True)
+    return torch.linalg.qr(product.gather(2, order.expand_as(product))).Q, order.mT

@@ -39,6 +39,8 @@ def bfgs_update(inverse: Tensor, pair: SecantPair, accept: Tensor) -> Tensor:
 class BFGS(PairFactor, groupwise=True):
     """A dense inverse."""
 
+    takes_blocks = True
+
     def update(self, inverse: Tensor, pair: SecantPair, accept: Tensor) -> Tensor:
         return bfgs_update(inverse, pair, accept)
 
@@ -85,7 +87,7 @@ class HessianAction(Cholesky, groupwise=True):
     With `stored=False` no A is kept, and v comes from the rows of the mini-batch.
     """
 
-    follows_pairs = True
+    follows_pairs = takes_blocks = True
 
     def __init__(self, stored: bool = True) -> None:
         self.stored = stored

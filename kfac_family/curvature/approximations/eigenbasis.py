@@ -11,6 +11,7 @@ from kfac_family.curvature.approximations.factors import diagonal, eigenpairs
 from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS, Rule
 from kfac_family.damping.splits import Damping, Split
 from kfac_layers import Layout, Rows, Sample
+from kfac_layers.blockwise import right_times, times, to_dense
 
 SCALES, DAMPING = "scales", "damping"
 NULL = {INPUTS: "null inputs", OUTPUTS: "null outputs"}  # columns that are 1 where an eigenvalue is only rounding
@@ -21,16 +22,21 @@ PER_EXAMPLE_ELEMENTS = 2**22
 def rotate(matrix: Tensor, bases: Sums, back: bool = False) -> Tensor:
     """U_G' M U_A, or U_G M U_A' to go back. A side without a basis is left as it is."""
     if OUTPUTS in bases:
-        matrix = (bases[OUTPUTS] if back else bases[OUTPUTS].mT) @ matrix
+        matrix = times(bases[OUTPUTS], matrix, transposed=not back)
     if INPUTS in bases:
-        matrix = matrix @ (bases[INPUTS].mT if back else bases[INPUTS])
+        matrix = right_times(matrix, bases[INPUTS], transposed=back)
     return matrix
 
 
 class Eigenbasis(Rule, groupwise=True):
     """Exact damping: P = U_G [(U_G' M U_A) / (e_G e_A' + lambda)] U_A'."""
 
+    takes_blocks = True
+
     dense: list[str] = saved("dense sides", [INPUTS, OUTPUTS])
+
+    def dense_sides(self) -> list[str]:
+        return self.dense
 
     def fitted(self, layout: Layout, wide_inputs: bool, wide_outputs: bool) -> Rule:
         rule = self.copied(layout)
@@ -38,10 +44,10 @@ class Eigenbasis(Rule, groupwise=True):
         return rule
 
     def measure_inputs(self, inputs: Rows, sample: Sample | None) -> Sums:
-        return {INPUTS: inputs.gram() if INPUTS in self.dense else inputs.squares()}
+        return {INPUTS: inputs.gram(self.block_widths.get(INPUTS)) if INPUTS in self.dense else inputs.squares()}
 
     def measure_outputs(self, inputs: Rows, outputs: Rows) -> Sums:
-        return {OUTPUTS: outputs.gram() if OUTPUTS in self.dense else outputs.squares()}
+        return {OUTPUTS: outputs.gram(self.block_widths.get(OUTPUTS)) if OUTPUTS in self.dense else outputs.squares()}
 
     def factorise(self, moments: Sums, damping: Damping) -> Sums:
         values, bases = {side: moments[side] for side in (INPUTS, OUTPUTS)}, {}
@@ -58,10 +64,11 @@ class Eigenbasis(Rule, groupwise=True):
         return rotate(scaled, self.inverses, back=True)
 
     def eigenbases(self) -> Sums:
-        return {side: self.inverses[side] for side in self.dense if side in self.inverses}
+        return {side: to_dense(self.inverses[side]) for side in self.dense if side in self.inverses}
 
     def describe(self) -> str:
-        sides = ("dense" if side in self.dense else "diagonal" for side in (INPUTS, OUTPUTS))
+        forms = dict.fromkeys(self.dense, "dense") | dict.fromkeys(self.block_widths, "blocks")
+        sides = (forms.get(side, "diagonal") for side in (INPUTS, OUTPUTS))
         return f"{type(self).__name__}({', '.join(sides)})"
 
 
@@ -74,7 +81,7 @@ class CorrectedEigenbasis(Eigenbasis, groupwise=True):
     """
 
     reads = frozenset({"probes"})
-    sums_positions = True
+    sums_positions = takes_blocks = True
 
     measured: bool = saved("scales measured", False)
 
@@ -103,7 +110,9 @@ class CorrectedEigenbasis(Eigenbasis, groupwise=True):
         if self.split is not None:  # (e_G + d_G)(e_A + d_A)' - e_G e_A'
             on_inputs, on_outputs = self.split.divide(damping, self.sizes(moments))
             if damping.relaxed and INPUTS in bases:  # measured scales know nothing of the ridge
-                on_inputs = on_inputs + damping.ridge * (diagonal(moments[INPUTS]).mT @ bases[INPUTS].square())
+                on_inputs = on_inputs + damping.ridge * right_times(
+                    diagonal(moments[INPUTS]).mT, bases[INPUTS].square()
+                )
             result[DAMPING] = (values[OUTPUTS] + on_outputs) * on_inputs + values[INPUTS].mT * on_outputs
         for side in bases:
             rounding = NULL_ROUNDINGS * torch.finfo(values[side].dtype).eps * values[side].amax(1, keepdim=True)
@@ -118,9 +127,11 @@ class CorrectedEigenbasis(Eigenbasis, groupwise=True):
         S itself would not do. The old basis smears a new, sharply curved direction over many flat ones.
         """
         old, added = {name: tensor.to(new[SCALES]) for name, tensor in self.inverses.items()}, new[DAMPING]
-        overlaps, smeared = {side: (old[side].mT @ new[side]).square() for side in self.dense}, dict(values)
+        overlaps = {side: times(old[side], new[side], transposed=True).square() for side in self.dense}
+        smeared = dict(values)
         for side, overlap in overlaps.items():
-            smeared[side] = _pooled(overlap.mT @ _pooled(overlap @ values[side], old[NULL[side]]), new[NULL[side]])
+            in_old = _pooled(times(overlap, values[side]), old[NULL[side]])
+            smeared[side] = _pooled(times(overlap, in_old, transposed=True), new[NULL[side]])
         correction = (_pooled_scales(rotate(old[SCALES], overlaps), new) + added) / (_products(smeared) + added)
         return ((new[SCALES] + added) * correction - added).clamp_(min=0)
 
@@ -140,8 +151,13 @@ def _pooled_scales(scales: Tensor, inverses: Sums) -> Tensor:
     return _pooled(scales, inverses[NULL[OUTPUTS]]) if OUTPUTS in inverses else scales
 
 
+def rotate_rows(rows: Tensor, basis: Tensor | None) -> Tensor:
+    """One product for all the examples. Broadcasting the basis would make one for each."""
+    return rows if basis is None else right_times(rows.flatten(1, 2), basis).view(rows.shape)
+
+
 def squared_gradients(a: Tensor, g: Tensor, bases: Sums) -> Tensor:
-    a, g = (rows @ bases[side][:, None] if side in bases else rows for rows, side in ((a, INPUTS), (g, OUTPUTS)))
+    a, g = rotate_rows(a, bases.get(INPUTS)), rotate_rows(g, bases.get(OUTPUTS))
     if a.shape[2] == 1:
         return g[:, :, 0].square().mT @ a[:, :, 0].square()
     total = a.new_zeros(len(a), g.shape[-1], a.shape[-1])

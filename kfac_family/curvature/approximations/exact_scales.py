@@ -8,7 +8,13 @@ from opt_einsum import contract_expression
 from torch import Tensor
 
 from kfac_family.core.accumulator import Sums
-from kfac_family.curvature.approximations.eigenbasis import PER_EXAMPLE_ELEMENTS, SCALES, Eigenbasis, squared_gradients
+from kfac_family.curvature.approximations.eigenbasis import (
+    PER_EXAMPLE_ELEMENTS,
+    SCALES,
+    Eigenbasis,
+    rotate_rows,
+    squared_gradients,
+)
 from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS
 from kfac_layers import Rows, Sample
 
@@ -29,10 +35,9 @@ class ExactScales(Eigenbasis):
 
     def measure_inputs(self, inputs: Rows, sample: Sample | None) -> Sums:
         self._rotated = []
-        if self.many_probes and sample is not None and INPUTS in self.bases:
-            rows = sum(use.examples * use.positions for use in sample.uses)
-            if rows * sample.layout.groups * sample.layout.inputs <= KEPT_ELEMENTS:
-                self._rotated = [_rotate(a, self.bases[INPUTS]) for a in inputs]
+        fits = sample is not None and sample.rows * sample.layout.groups * sample.layout.inputs <= KEPT_ELEMENTS
+        if self.many_probes and fits and INPUTS in self.bases:
+            self._rotated = [rotate_rows(a, self.bases[INPUTS]) for a in inputs]
         return {}
 
     def measure_outputs(self, inputs: Rows, outputs: Rows) -> Sums:
@@ -41,14 +46,9 @@ class ExactScales(Eigenbasis):
         return {SCALES: reduce(Tensor.add_, (_squares(a, g, bases) for a, g in pairs))}
 
 
-def _rotate(rows: Tensor, basis: Tensor | None) -> Tensor:
-    """One product for all the examples. Broadcasting the basis would make one for each."""
-    return rows if basis is None else (rows.flatten(1, 2) @ basis).view(rows.shape)
-
-
 def _squares(a: Tensor, g: Tensor, bases: Sums) -> Tensor:
     if a.shape[2] < g.shape[3] or len(bases) < 2:  # few positions, so the rows are cheaper to rotate than each D_n
-        return squared_gradients(_rotate(a, bases.get(INPUTS)), _rotate(g, bases.get(OUTPUTS)), {})
+        return squared_gradients(a, g, bases)
     total = a.new_zeros(len(a), g.shape[-1], a.shape[-1])
     examples = max(1, PER_EXAMPLE_ELEMENTS // total.numel())
     for some_a, some_g in zip(a.split(examples, 1), g.split(examples, 1), strict=True):

@@ -11,22 +11,24 @@ from torch import Tensor
 from kfac_family.core import settings
 from kfac_family.core.part import Part
 from kfac_layers import Rows
+from kfac_layers.blockwise import diagonal_places, map_blocks, times
 
 
 class Factor(Part, ABC, groupwise=True):
     """One side of a Kronecker product."""
 
     is_diagonal = False  # whether `solve` only scales rows, so that nobody need make it dense
+    takes_blocks = False  # whether a side's diagonal blocks may be its groups. Each subclass must say so anew
 
     def solve(self, inverse: Tensor, matrix: Tensor) -> Tensor:
         """The symmetric approximate inverse times a matrix (groups, width, k)."""
         if not isinstance(inverse, Tensor):
             raise TypeError(f"{type(self).__name__} returned {settings.sketch(inverse)}, so it needs its own `solve`.")
-        return inverse @ matrix
+        return times(inverse, matrix)
 
     @abstractmethod
     def narrowed(self) -> "Factor":
-        """The factor for a side that is too wide for a dense matrix."""
+        """The factor for a side that is too wide for a dense matrix, and is not split into blocks."""
 
 
 class MomentFactor(Factor, groupwise=True):
@@ -51,6 +53,8 @@ class MomentFactor(Factor, groupwise=True):
 class Cholesky(MomentFactor, groupwise=True):
     """(moment + damping I)^-1."""
 
+    takes_blocks = True
+
     def invert(self, moment: Tensor, damping: Tensor) -> Tensor:
         damped = moment.clone()
         diagonal(damped).add_(damping)
@@ -69,6 +73,8 @@ class Cholesky(MomentFactor, groupwise=True):
 
 class Eigen(MomentFactor, groupwise=True):
     """(moment + damping I)^-power."""
+
+    takes_blocks = True
 
     def __init__(self, power: float = 1.0) -> None:
         self.power = settings.positive("power", power)
@@ -98,12 +104,37 @@ class Diagonal(MomentFactor, groupwise=True):
         return inverse * matrix
 
 
+def takes_blocks(part: Part) -> bool:
+    """Whether a factor's or a rule's own class says so. A subclass may count on square moments."""
+    return bool(vars(type(part)).get("takes_blocks"))
+
+
+def measured(factor: MomentFactor, rows: Rows, block_width: int | None) -> Tensor:
+    return factor.measure(rows) if block_width is None else rows.gram(block_width)
+
+
+def inverted(factor: MomentFactor, moment: Tensor, damping: Tensor, block_width: int | None) -> Tensor:
+    return factor.invert(moment, damping) if block_width is None else map_blocks(factor.invert, moment, damping)
+
+
 def diagonal(moment: Tensor) -> Tensor:
-    """A view of the diagonal as a column. A moment that is a column already is its own diagonal."""
+    """The diagonal as a column: a view, unless the moment is split. A column is its own diagonal."""
+    if 1 < moment.shape[-1] < moment.shape[-2]:
+        return moment.gather(2, diagonal_places(moment))
     return moment if moment.shape[-1] == 1 else moment.diagonal(dim1=1, dim2=2).unsqueeze(-1)
 
 
 def eigenpairs(moment: Tensor) -> tuple[Tensor, Tensor]:
     """The eigenvalues as a column, rounding errors below zero removed, and the eigenvectors."""
-    values, basis = torch.linalg.eigh(moment)
-    return values.clamp(min=0).unsqueeze(-1), basis
+    values, basis = eigh(moment)
+    return values.clamp(min=0), basis
+
+
+def eigh(symmetric: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues as a column and the eigenvectors, of each diagonal block."""
+
+    def of_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
+        values, basis = torch.linalg.eigh(blocks)
+        return values.unsqueeze(-1), basis
+
+    return map_blocks(of_blocks, symmetric)

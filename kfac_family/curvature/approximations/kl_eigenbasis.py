@@ -8,6 +8,7 @@ from kfac_family.curvature.approximations.adam_eigenbasis import GRADIENT_MATRIX
 from kfac_family.curvature.approximations.eigenbasis import DAMPING, Eigenbasis, rotate
 from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS
 from kfac_family.damping.splits import Damping
+from kfac_layers.blockwise import blockwise, map_blocks, right_times, times
 
 VALUES = {OUTPUTS: "output eigenvalues", INPUTS: "input eigenvalues"}
 LEAST, LEAST_SHARE = 1e-12, 1e-5  # of an eigenvalue, and as a share of its side's mean
@@ -22,6 +23,7 @@ class KLEigenbasis(Eigenbasis, groupwise=True):
     """
 
     reads = frozenset({"gradients"})
+    takes_blocks = True
 
     def measure_gradient(self, matrix: Tensor) -> Sums:
         return {GRADIENT_MATRIX: matrix}
@@ -35,11 +37,11 @@ class KLEigenbasis(Eigenbasis, groupwise=True):
         self.moments, new = {name: moment * growth for name, moment in old.items()}, {}
         for side, other, rows in ((OUTPUTS, INPUTS, gradient), (INPUTS, OUTPUTS, gradient.mT)):
             scales = (self.moments[VALUES[other]].mT * rows.shape[2]).rsqrt()
-            whitened = (rows @ bases[other] if other in bases else rows) * scales
-            rotated = bases[side].mT @ whitened if side in bases else whitened
+            whitened = (right_times(rows, bases[other]) if other in bases else rows) * scales
+            rotated = times(bases[side], whitened, transposed=True) if side in bases else whitened
             new[VALUES[side]] = rotated.square().sum(2, keepdim=True)
             if side in self.dense:
-                new[side] = whitened @ whitened.mT
+                new[side] = blockwise(lambda x: x @ x.mT, self.block_widths.get(side), whitened)
         super().absorb(new, weight)
         for values in (self.moments[name] for name in VALUES.values()):
             # Or a direction that the gradients have missed would magnify rounding, and later swamp the other side.
@@ -49,13 +51,17 @@ class KLEigenbasis(Eigenbasis, groupwise=True):
         """Multiples of the identity, so small that the first gradient is a leap and sets their size."""
         widths = {OUTPUTS: gradient.shape[1], INPUTS: gradient.shape[2]}
         values = {VALUES[side]: gradient.new_full((len(gradient), width, 1), LEAST) for side, width in widths.items()}
-        return values | {side: values[VALUES[side]].squeeze(2).diag_embed() for side in self.dense}
+        return values | {
+            side: blockwise(lambda x: x.squeeze(2).diag_embed(), self.block_widths.get(side), values[VALUES[side]])
+            for side in self.dense
+        }
 
     def factorise(self, moments: Sums, damping: Damping) -> Sums:
         result = {DAMPING: damping.value.view(1, 1, 1)}
         for side in self.dense:
             moment = moments[side]
-            result[side] = torch.linalg.qr(moment @ self.inverses[side].to(moment) if self.inverses else moment).Q
+            product = times(moment, self.inverses[side].to(moment)) if self.inverses else moment
+            result[side] = map_blocks(lambda blocks: torch.linalg.qr(blocks).Q, product)
         return result
 
     def apply(self, matrix: Tensor) -> Tensor:

@@ -5,7 +5,14 @@ from torch import Tensor
 
 from kfac_family.core import settings
 from kfac_family.core.accumulator import Sums
-from kfac_family.curvature.approximations.factors import Cholesky, Factor, MomentFactor
+from kfac_family.curvature.approximations.factors import (
+    Cholesky,
+    Factor,
+    MomentFactor,
+    inverted,
+    measured,
+    takes_blocks,
+)
 from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS, Rule
 from kfac_family.damping.splits import Damping, Split, TraceRatio
 from kfac_layers import Layout, Rows, Sample
@@ -22,6 +29,9 @@ class TwoSided(Rule, groupwise=True):
         self.outputs = settings.instance("The output factor", outputs, Factor)
         self.split = settings.instance("split", split or TraceRatio(), Split)
 
+    def dense_sides(self) -> list[str]:
+        return [side for side, factor in ((INPUTS, self.inputs), (OUTPUTS, self.outputs)) if takes_blocks(factor)]
+
     def fitted(self, layout: Layout, wide_inputs: bool, wide_outputs: bool) -> Rule:
         rule = self.copied(layout)
         rule.inputs = rule.inputs.narrowed() if wide_inputs else rule.inputs
@@ -29,7 +39,7 @@ class TwoSided(Rule, groupwise=True):
         return rule
 
     def measure_inputs(self, inputs: Rows, sample: Sample | None) -> Sums:
-        return {INPUTS: self.inputs.measure(inputs)}
+        return {INPUTS: measured(self.inputs, inputs, self.block_widths.get(INPUTS))}
 
     def apply(self, matrix: Tensor) -> Tensor:
         return self.outputs.solve(self.inverses[OUTPUTS], self.inputs.solve(self.inverses[INPUTS], matrix.mT).mT)
@@ -63,6 +73,7 @@ class TwoSided(Rule, groupwise=True):
 class Kronecker(TwoSided, groupwise=True):
     """Each side is the inverse of a damped second moment."""
 
+    takes_blocks = True
     outputs: MomentFactor
 
     def __init__(
@@ -73,13 +84,13 @@ class Kronecker(TwoSided, groupwise=True):
             raise TypeError("Factors that learn from secant pairs go in SecantKronecker, not in Kronecker.")
 
     def measure_outputs(self, inputs: Rows, outputs: Rows) -> Sums:
-        return {OUTPUTS: self.outputs.measure(outputs)}
+        return {OUTPUTS: measured(self.outputs, outputs, self.block_widths.get(OUTPUTS))}
 
     def factorise(self, moments: Sums, damping: Damping) -> Sums:
         on_inputs, on_outputs = self.split.divide(damping, self.sizes(moments))
         return {
-            INPUTS: self.inputs.invert(moments[INPUTS], on_inputs),
-            OUTPUTS: self.outputs.invert(moments[OUTPUTS], on_outputs),
+            INPUTS: inverted(self.inputs, moments[INPUTS], on_inputs, self.block_widths.get(INPUTS)),
+            OUTPUTS: inverted(self.outputs, moments[OUTPUTS], on_outputs, self.block_widths.get(OUTPUTS)),
         }
 
 

@@ -1,7 +1,7 @@
 """How one block turns statistics into an approximate inverse."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -14,6 +14,7 @@ from kfac_family.curvature.approximations.factors import diagonal
 from kfac_family.damping.pairs import SecantPair
 from kfac_family.damping.splits import Damping, Sizes
 from kfac_layers import Layout, Rows, Sample
+from kfac_layers.blockwise import to_dense
 
 INPUTS, OUTPUTS, EXAMPLES = "inputs", "outputs", "example count"
 DIAGONALS = {INPUTS: "diagonal of A", OUTPUTS: "diagonal of G"}
@@ -35,14 +36,16 @@ class Rule(Part, ABC, groupwise=True):
     "outputs", their diagonals are added to its `moments`, for relative damping and for `sizes`.
     """
 
-    transient: ClassVar[tuple[str, ...]] = ("layout",)
+    transient: ClassVar[tuple[str, ...]] = ("layout", "block_widths")
     reads = frozenset({"probes", "gradients"})  # the kinds of source that it can work from
     sums_positions = False  # whether it combines an example's positions before squaring
     cheap = False  # whether it is factorised whenever it has new statistics
     learns = False  # whether it has `measure_again` and `learn`, for a source that replays the batch
     looks_ahead = True  # whether `Nesterov` does so for its blocks
     damping_tolerance = 1.1  # lambda may move by this factor before the block is factorised out of turn
+    takes_blocks = False  # whether its `dense_sides` may be split into diagonal blocks. Each subclass must say so anew
     layout: Layout
+    block_widths: Mapping[str, int] = {}  # of the sides that are split, whose moments are (groups, width, block width)
 
     moments: Sums = saved("moments", {})  # running averages of what was measured
     inverses: Sums = saved("inverses", {})  # what `factorise` returned, which need not be a dict
@@ -65,6 +68,10 @@ class Rule(Part, ABC, groupwise=True):
     def stage(self) -> Hashable:
         """Blocks are stacked only with those at the same stage."""
         return None
+
+    def dense_sides(self) -> list[str]:
+        """The sides on which it is known to keep square matrices, for the estimate of its memory."""
+        return []
 
     def fitted(self, layout: Layout, wide_inputs: bool, wide_outputs: bool) -> "Rule":
         """A copy for one block. A wide side must not get a dense matrix."""
@@ -135,7 +142,9 @@ class Rule(Part, ABC, groupwise=True):
 
     def second_moment(self, side: str) -> Tensor | None:
         """The running A for "inputs" or G for "outputs", or its diagonal as a column. None if it keeps a sketch."""
-        return None if DIAGONALS[side] in self.moments else self.moments.get(side)
+        if DIAGONALS[side] in self.moments or (moment := self.moments.get(side)) is None:
+            return None
+        return to_dense(moment) if side in self.block_widths and moment.shape[-1] > 1 else moment
 
     def side_inverses(self) -> Sums:
         """If `apply` is H_g M H_a: these matrices, under "outputs" and "inputs"."""

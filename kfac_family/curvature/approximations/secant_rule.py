@@ -11,12 +11,13 @@ from kfac_family.core import settings
 from kfac_family.core.accumulator import ROWS, Sums
 from kfac_family.core.part import saved
 from kfac_family.curvature.approximations.bfgs import BFGS, HessianAction, PairFactor, bfgs_update
-from kfac_family.curvature.approximations.factors import MomentFactor, diagonal
+from kfac_family.curvature.approximations.factors import MomentFactor, diagonal, inverted, measured
 from kfac_family.curvature.approximations.kronecker import TwoSided
 from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS, Move, Rule, diagonal_of
 from kfac_family.damping.pairs import PowellLM, Repair, SecantPair
 from kfac_family.damping.splits import Damping, Split
 from kfac_layers import Layout, Rows, Sample
+from kfac_layers.blockwise import blockwise, map_blocks, times
 
 MEAN_INPUT, GRADIENT, ACTION = "mean input", "gradient", "action"
 VANISHING = "vanishing"  # the squared length under which the sum of g has lost half its digits
@@ -33,11 +34,13 @@ class SecantKronecker(TwoSided, groupwise=True):
 
     An s or a y that is only rounding is taken as zero, since BFGS ignores a pair's length and would learn the noise.
     With `largest` such a pair is skipped too: before a batch norm, the mean has no curvature but the examples do.
+
+    Each diagonal block of a split side repairs, skips and learns its own part of a pair.
     """
 
     transient = (*Rule.transient, "last_pairs")
     reads = frozenset({"pairs"})
-    learns = True
+    learns = takes_blocks = True
     outputs: PairFactor
 
     before: Sums = saved("batch means", {})  # of the latest batch alone
@@ -82,11 +85,13 @@ class SecantKronecker(TwoSided, groupwise=True):
         return not self.inputs.stored
 
     def measure_inputs(self, inputs: Rows, sample: Sample | None) -> Sums:
-        moment = inputs.squares() if self._acts_on_batch and self.inverses else self.inputs.measure(inputs)
+        width = self.block_widths.get(INPUTS)
+        moment = inputs.squares() if self._acts_on_batch and self.inverses else measured(self.inputs, inputs, width)
         return {INPUTS: moment, MEAN_INPUT: inputs.total()}
 
     def measure_again(self, sample: Sample) -> Sums:
-        action = {ACTION: sample.inputs().gram_times(self._direction())} if self._acts_on_batch else {}
+        width = self.block_widths.get(INPUTS)
+        action = {ACTION: sample.inputs().gram_times(self._direction(), width)} if self._acts_on_batch else {}
         return {MEAN_INPUT: sample.input_total(), **action}
 
     def absorb(self, statistics: Sums, weight: float) -> None:
@@ -96,9 +101,9 @@ class SecantKronecker(TwoSided, groupwise=True):
     def factorise(self, moments: Sums, damping: Damping) -> Sums:
         sizes = self.sizes(moments)
         on_inputs, on_outputs = self.split.divide(damping, sizes)
-        kept = self._acts_on_batch and self.inverses
+        kept, width = self._acts_on_batch and self.inverses, self.block_widths.get(INPUTS)
         return {
-            INPUTS: self.inverses[INPUTS] if kept else self.inputs.invert(moments[INPUTS], on_inputs),
+            INPUTS: self.inverses[INPUTS] if kept else inverted(self.inputs, moments[INPUTS], on_inputs, width),
             UNIT: torch.ones_like(sizes.inputs) * self.split.output_unit(on_outputs, sizes),
         }
 
@@ -106,7 +111,8 @@ class SecantKronecker(TwoSided, groupwise=True):
         super().install(inverses)
         if not self.learnt:
             zero = inverses[UNIT].new_zeros(self.layout.groups, self.layout.outputs, 1)
-            self.learnt = {"s": zero, "y": zero, OUTPUTS: self.outputs.initial(zero)}
+            identity = blockwise(self.outputs.initial, self.block_widths.get(OUTPUTS), zero)
+            self.learnt = {"s": zero, "y": zero, OUTPUTS: identity}
         if self._acts_on_batch:
             self.moments = self.moments | {INPUTS: diagonal(self.moments[INPUTS]).clone()}
 
@@ -121,13 +127,13 @@ class SecantKronecker(TwoSided, groupwise=True):
         s = move.change_times(mean) + move.weights_times(mean - self.before[MEAN_INPUT])
         y = after[GRADIENT] - self.before[GRADIENT]
         no_s, no_y = self._inputs_cancel(mean), self._gradients_cancel(after, y)
-        measured = SecantPair(s.masked_fill(no_s, 0.0), y.masked_fill(no_y, 0.0))
-        events = self._learn_outputs(measured, no_s | no_y, on_outputs)
+        pair = SecantPair(s.masked_fill(no_s, 0.0), y.masked_fill(no_y, 0.0))
+        events = self._learn_outputs(pair, no_s | no_y, on_outputs)
         if self.inputs.follows_pairs:
             u = self._direction()
-            pair = SecantPair(u, (self.moments[INPUTS] @ u if self.inputs.stored else after[ACTION]) + on_inputs * u)
-            accept = _informative(pair, self.before[MEAN_INPUT]) & ~no_s
-            self.inverses = self.inverses | {INPUTS: bfgs_update(self.inverses[INPUTS], pair, accept)}
+            v = (times(self.moments[INPUTS], u) if self.inputs.stored else after[ACTION]) + on_inputs * u
+            inverse, accept = map_blocks(_updated_inputs, self.inverses[INPUTS], u, v, self.before[MEAN_INPUT], ~no_s)
+            self.inverses = self.inverses | {INPUTS: inverse}
             events["input_pairs_skipped"] = ~accept
         return events
 
@@ -161,19 +167,33 @@ class SecantKronecker(TwoSided, groupwise=True):
             torch.where(finite, torch.lerp(self.learnt[name], value, 1 - self.decay), self.learnt[name])
             for name, value in new._asdict().items()
         )
-        inverse, unit = self.learnt[OUTPUTS], self.inverses[UNIT]
-        measured = SecantPair(s, y / unit)
-        pair, fired = self.repair.repair(measured, self.outputs.solve(inverse, measured.y), damping / unit)
-        accept = finite & _informative(pair, self.before[GRADIENT] / unit)
+        unit, usable = self.inverses[UNIT], finite if self.largest is None else finite & ~vanished
+        averaged = SecantPair(s, y / unit)
+        arguments = self.learnt[OUTPUTS], *averaged, self.before[GRADIENT] / unit, damping / unit, usable
+        is_split = OUTPUTS in self.block_widths
+        inverse, pair, events = map_blocks(self._updated, *arguments) if is_split else self._updated(*arguments)
+        self.learnt, self.last_pairs = {"s": s, "y": y, OUTPUTS: inverse}, (averaged, pair)
+        return events
+
+    def _updated(
+        self, inverse: Tensor, s: Tensor, y: Tensor, gradient: Tensor, damping: Tensor, usable: Tensor
+    ) -> tuple[Tensor, SecantPair, dict[str, Tensor]]:
+        """The output factor's state after a pair, the pair as repaired, and the events."""
+        pair, fired = self.repair.repair(SecantPair(s, y), self.outputs.solve(inverse, y), damping)
+        accept = usable & _informative(pair, gradient)
         if self.largest is not None:
             accept &= pair.y.mT @ pair.y <= self.largest * self.layout.outputs * (pair.s.mT @ pair.y)
-            accept &= ~vanished
-        self.learnt = {"s": s, "y": y, OUTPUTS: self.outputs.update(inverse, pair, accept)}
-        self.last_pairs = (measured, pair)
-        return {**fired, "pairs": torch.ones_like(accept), "pairs_skipped": ~accept}
+        events = {**fired, "pairs": torch.ones_like(accept), "pairs_skipped": ~accept}
+        return self.outputs.update(inverse, pair, accept), pair, events
 
     def _direction(self) -> Tensor:
-        return self.inverses[INPUTS] @ self.before[MEAN_INPUT]
+        return times(self.inverses[INPUTS], self.before[MEAN_INPUT])
+
+
+def _updated_inputs(inverse: Tensor, u: Tensor, v: Tensor, mean: Tensor, usable: Tensor) -> tuple[Tensor, Tensor]:
+    pair = SecantPair(u, v)
+    accept = _informative(pair, mean) & usable
+    return bfgs_update(inverse, pair, accept), accept
 
 
 def _informative(pair: SecantPair, mean: Tensor) -> Tensor:

@@ -10,8 +10,15 @@ from kfac_family.core.accumulator import ROWS, Accumulator, Sums
 from kfac_family.core.part import Part, saved
 from kfac_family.curvature.approximations.rule import EXAMPLES, INPUTS, OUTPUTS, Rule, with_diagonal
 from kfac_layers import Layout, Rows, Sample
+from kfac_layers.blockwise import subdivided
 
 APPLYING = frozenset({"apply", "solve"})  # the methods that a product goes through
+
+Widths = dict[str, int]  # of the diagonal blocks of each side
+
+
+def sizes_of(layout: Layout) -> Widths:
+    return {INPUTS: layout.inputs, OUTPUTS: layout.outputs}
 
 
 class Block(Part, saved_as="block"):
@@ -22,6 +29,8 @@ class Block(Part, saved_as="block"):
 
     estimator_index: int = saved("estimator")
     reason: str = saved("fallback reason")  # why it has no factors from a layer
+    widths: Widths = saved("block widths")
+    awaits_rows: bool = saved("awaits rows", False)  # those of its first batch may make its `widths` narrower
     updates: int = saved("updates", 0)
     factorised: bool = saved("factorised", False)
     statistics_due: bool = saved("statistics due", True)  # they are taken when the block is next used
@@ -31,11 +40,30 @@ class Block(Part, saved_as="block"):
     damped_at: float = saved("damped at", 0.0)  # the policy's value at the last factorisation
     events: dict[str, int] = saved("events", {})
 
-    def __init__(self, layout: Layout, rule: Rule, estimator_index: int, reason: str = "") -> None:
+    def __init__(self, layout: Layout, rule: Rule, widths: Widths, estimator_index: int, reason: str = "") -> None:
         self.layout, self.rule, self.estimator_index, self.reason = layout, rule, estimator_index, reason
         mixing = frozenset().union(*(part.mixing_methods for part in rule.parts()))
         self.stacks_products, self.stacks_updates = mixing.isdisjoint(APPLYING), not mixing
+        self.split_into(widths)
+
+    def split_into(self, widths: Widths) -> None:
+        self.widths = widths
+        if split := {side: widths[side] for side, size in sizes_of(self.layout).items() if 0 < widths[side] < size}:
+            self.rule.block_widths = split
         self.likeness = self._likeness()
+
+    def within_blocks(self, sums: Sums) -> Sums:
+        """Statistics without the entries that lie outside the diagonal blocks, as those of the first batch may."""
+        sums = dict(sums)
+        for side, width in self.rule.block_widths.items():
+            for name, tensor in sums.items():
+                if name.endswith(side) and tensor.ndim == 3 and width < tensor.shape[2] <= tensor.shape[1]:
+                    sums[name] = subdivided(tensor, width)
+        return sums
+
+    def entries(self, widths: Widths) -> list[int]:
+        """How many numbers a matrix on each dense side holds, with blocks of these widths."""
+        return [self.layout.groups * sizes_of(self.layout)[side] * widths[side] for side in self.rule.dense_sides()]
 
     def _likeness(self) -> str:
         """Equal for blocks whose rules were fitted alike: all their attributes but their layout and declared state."""

@@ -13,8 +13,9 @@ from torch.nn.parameter import is_lazy
 from kfac_family.core.part import CheckpointError, Part, saved
 from kfac_family.core.vectors import Vector
 from kfac_family.curvature.estimation import plan
-from kfac_family.curvature.estimation.block import Block
+from kfac_family.curvature.estimation.block import Block, Widths
 from kfac_family.curvature.estimation.estimator import Estimator
+from kfac_family.curvature.estimation.memory import refuse_oversized
 from kfac_layers import Layout, Use
 
 
@@ -112,6 +113,17 @@ class Blocks(Part, saved_as="blocks"):
         if missing := [name for name in names if name not in self.of_name]:
             self._index(self.by_layout | self._wholes(missing, plan.UNSEEN))
 
+    def refuse_oversized(self, rows: Mapping[Block, int], like: Tensor) -> None:
+        """Raise if the factors of these new blocks cannot fit, when their first batch has so many rows."""
+        kept = [each for block in rows for each in block.entries(self.estimator(block).widths(block, rows[block]))]
+        refuse_oversized(kept, [each for block in rows for each in block.entries(block.widths)], like)
+
+    def settle(self, rows: Mapping[Block, int]) -> None:
+        """Give these new blocks the widths that they keep, now that the rows of their first batch are known."""
+        for block, count in rows.items():
+            block.split_into(self.estimator(block).widths(block, count))
+            block.awaits_rows = False
+
     def group(self, uses: Iterable[Use]) -> dict[Block, list[Use]]:
         grouped: dict[Block, list[Use]] = {}
         for use in uses:
@@ -135,12 +147,12 @@ class Blocks(Part, saved_as="blocks"):
         layouts = [plan.whole(name, self.parameters[name].shape) for name in names]
         return {layout: self.by_layout.get(layout) or self._block(layout, reason) for layout in layouts}
 
-    def _block(self, layout: Layout, reason: str) -> Block:
+    def _block(self, layout: Layout, reason: str, widths: Widths | None = None) -> Block:
         index = self.assigned[layout.names[0]]
         reason = reason if self.estimators[index].source.records else ""
         if reason and self.strict:
             raise ValueError(f"strict=True, but {layout.names[0]} can get no factors from its layer: {reason}.")
-        return self.estimators[index].block(layout, index, reason)
+        return self.estimators[index].block(layout, index, reason, widths)
 
     def _index(self, blocks: dict[Layout, Block]) -> None:
         # One order, however the blocks were found, so that ranks and resumed runs add up alike.
@@ -172,6 +184,6 @@ class Blocks(Part, saved_as="blocks"):
         blocks = {}
         for each in stored:
             layout = Layout.from_dict(each["layout"])
-            blocks[layout] = self._block(layout, "")
+            blocks[layout] = self._block(layout, "", each["block"]["state"]["block widths"])
             blocks[layout].load(each["block"], place)
         self._index(blocks)

@@ -9,16 +9,25 @@ from torch import Tensor
 
 from kfac_family.core import settings
 from kfac_family.core.part import Part
+from kfac_family.curvature.approximations.factors import takes_blocks
 from kfac_family.curvature.approximations.kronecker import Entrywise, Kronecker
-from kfac_family.curvature.approximations.rule import Rule
-from kfac_family.curvature.estimation.block import Block
+from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS, Rule
+from kfac_family.curvature.estimation.block import Block, Widths, sizes_of
 from kfac_family.curvature.estimation.interval import Interval
 from kfac_family.curvature.estimation.plan import WHOLE
 from kfac_family.curvature.estimation.source import Source
+from kfac_family.curvature.estimation.widths import (
+    ENTRIES_PER_WEIGHT,
+    FEWEST_ROWS,
+    NO_MATRIX,
+    SMALL_SIDE,
+    within_entries,
+    within_rows,
+)
 from kfac_layers import Layout, Sample, UnknownNameError, Use
 
 MAX_WIDTH = 5120
-FEWEST_ROWS, FEWEST_EXAMPLES, ROWS_PER_COLUMN = 256, 8, 8
+FEWEST_EXAMPLES, ROWS_PER_COLUMN = 8, 8
 
 
 class Estimator(Part):
@@ -38,7 +47,9 @@ class Estimator(Part):
         start_with_mean: Weigh the first observation like any other, and not as if it stood for an endless past.
         subsample: Read as little as one example in this many, in batches that have rows to spare.
         sharing: "expand" takes each position as a row; "reduce" pools an example's positions first.
-        max_width: A side gets no dense matrices if those of all its groups would outgrow one matrix this wide.
+        max_width: A side is split into diagonal blocks if those of all its groups would outgrow one matrix this wide.
+        dense: Keep every other side whole. If false, a side is also split where it would be large beside the block's
+            weights, or is wider than the first batch has rows.
     """
 
     transient = ("fallback_for",)  # each block saves what it got
@@ -58,6 +69,7 @@ class Estimator(Part):
         subsample: int = 1,
         sharing: str = "expand",
         max_width: int = MAX_WIDTH,
+        dense: bool = True,
     ) -> None:
         self.source = settings.instance("source", source, Source)
         self.rule, self.by_kind, self.fallback = rule, dict(by_kind or {}), fallback
@@ -80,6 +92,7 @@ class Estimator(Part):
         if sharing == "reduce" and source.provides != "probes":
             raise ValueError(f'sharing="reduce" pools Fisher probes, which {type(source).__name__} does not take.')
         self.max_width = settings.count("max_width", max_width)
+        self.dense = settings.instance("dense", dense, bool)
 
     def replace(self, **changes: Any) -> Self:
         """A new estimator with these settings changed. A setting that it lacks goes to each rule that has it."""
@@ -101,7 +114,8 @@ class Estimator(Part):
     def rules(self) -> list[Rule]:
         return [self.rule, self.fallback or Entrywise(), *self.by_kind.values()]
 
-    def block(self, layout: Layout, index: int, reason: str = "") -> Block:
+    def block(self, layout: Layout, index: int, reason: str = "", widths: Widths | None = None) -> Block:
+        """A new block. `widths` are those that a checkpoint holds."""
         is_vector = 1 in (layout.inputs, layout.outputs)
         rule = self.by_kind.get(layout.kind, self.rule)
         if not self.source.records and not is_vector:
@@ -109,14 +123,38 @@ class Estimator(Part):
         if layout.kind == WHOLE if self.source.records else is_vector or reason:
             # A diagonal would miss how a matrix's entries move together, and can be too small by its width.
             rule = self.fallback or (Entrywise() if is_vector else Kronecker())
-        wide_inputs, wide_outputs = (
-            layout.groups * width**2 > self.max_width**2 for width in (layout.inputs, layout.outputs)
-        )
-        # One-hot rows have a diagonal second moment, so nothing is lost there.
-        wide_inputs |= layout.one_hot and self.sharing == "expand"
-        block = Block(layout, rule.fitted(layout, wide_inputs, wide_outputs), index, reason)
+        widths = widths or {side: self._widest(rule, layout, side) for side in (INPUTS, OUTPUTS)}
+        fitted = rule.fitted(layout, widths[INPUTS] == NO_MATRIX, widths[OUTPUTS] == NO_MATRIX)
+        block = Block(layout, fitted, widths, index, reason)
         block.stacks_updates &= not self.source.relates_blocks
+        block.awaits_rows = not self.dense and self._for_rows(block, 0) != widths
         return block
+
+    def widths(self, block: Block, rows: int) -> Widths:
+        """Those that the block keeps, if its first batch has so many rows."""
+        return self._for_rows(block, rows) if block.awaits_rows else block.widths
+
+    def splits(self, rule: Rule, side: str) -> bool:
+        """Whether this side of the rule may be split into diagonal blocks."""
+        return takes_blocks(rule) and side in rule.dense_sides()
+
+    def _widest(self, rule: Rule, layout: Layout, side: str) -> int:
+        # One-hot rows have a diagonal second moment, so nothing is lost there.
+        if side == INPUTS and layout.one_hot and self.sharing == "expand":
+            return NO_MATRIX
+        size, entries = sizes_of(layout)[side], self.max_width**2
+        if not self.splits(rule, side):
+            return size if layout.groups * size**2 <= entries else NO_MATRIX
+        if not self.dense:
+            entries = min(entries, max(SMALL_SIDE, ENTRIES_PER_WEIGHT * layout.groups * layout.outputs * layout.inputs))
+        return within_entries(size, _biases(layout, side), entries // layout.groups)
+
+    def _for_rows(self, block: Block, rows: int) -> Widths:
+        return block.widths | {
+            side: within_rows(size, _biases(block.layout, side), block.widths[side], rows)
+            for side, size in sizes_of(block.layout).items()
+            if self.splits(block.rule, side)
+        }
 
     def weight(self, block: Block) -> float:
         """The share of the next observation in a block's averages."""
@@ -135,6 +173,10 @@ class Estimator(Part):
             plenty = rows // max(4 * FEWEST_ROWS, ROWS_PER_COLUMN * max(layout.inputs, layout.outputs))
             stride = max(1, min(max(self.subsample, plenty), rows // FEWEST_ROWS, examples // FEWEST_EXAMPLES))
         return Sample(layout, uses, like, pooled=pooled, first=turn, stride=_coprime(stride, examples))
+
+
+def _biases(layout: Layout, side: str) -> int:
+    return layout.widths.count(1) if side == INPUTS else 0
 
 
 def _coprime(stride: int, examples: int) -> int:

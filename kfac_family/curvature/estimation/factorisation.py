@@ -16,6 +16,7 @@ from kfac_family.curvature.approximations.rule import DIAGONALS, INPUTS, Inverse
 from kfac_family.curvature.estimation.block import Block
 from kfac_family.curvature.estimation.stacks import stacks
 from kfac_family.damping.splits import Damping
+from kfac_layers.blockwise import diagonal_places
 
 MORE_DAMPING = (1e2, 1e4, 1e8, 1e16)
 EVENTS = ("retried in float64", "retried with more damping", "kept the last factorisation")
@@ -76,8 +77,8 @@ def _attempt(rule: Rule, damping: Damping, dtype: torch.dtype, working: torch.dt
         return trees.mapped(lambda tensor: tensor.to(damping.value.device), result)
     moments = trees.mapped(partial(_cast, working or dtype), rule.moments)
     if damping.relaxed and INPUTS in moments and DIAGONALS[INPUTS] not in moments:  # so it is A itself
-        moments[INPUTS] = moments[INPUTS].clone()
-        diagonal(moments[INPUTS]).mul_(1 + damping.ridge)
+        moment = moments[INPUTS]
+        moments[INPUTS] = moment.scatter(2, diagonal_places(moment), diagonal(moment) * (1 + damping.ridge))
     versions = [(tensor, tensor._version) for tensor in trees.tensors(rule.moments)]
     try:
         inverses = rule.factorise(moments, damping._replace(value=damping.value.to(working or dtype)))

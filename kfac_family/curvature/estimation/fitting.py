@@ -16,7 +16,7 @@ from kfac_family.curvature.approximations.block_factors import BlockFactors
 from kfac_family.curvature.approximations.eigenbasis import SCALES
 from kfac_family.curvature.approximations.exact_scales import ExactScales
 from kfac_family.curvature.approximations.kronecker import SQUARES, Kronecker
-from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS
+from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS, Rule
 from kfac_family.curvature.estimation import plan
 from kfac_family.curvature.estimation.block import Block
 from kfac_family.curvature.estimation.estimator import MAX_WIDTH, Estimator
@@ -93,6 +93,11 @@ class _Fisher(Fisher):
     exact_terms = fewest_probes = True
 
 
+class _Estimator(Estimator):
+    def splits(self, rule: Rule, side: str) -> bool:
+        return False  # `BlockFactors` are dense or diagonal
+
+
 class _Kronecker(Kronecker):
     def measure_inputs(self, inputs: Rows, sample: Sample | None) -> Sums:
         if sample is None or self.inputs.is_diagonal or (moment := sample.sliding_gram()) is None:
@@ -133,7 +138,7 @@ class _Fit:
     def __init__(
         self, model: nn.Module, fisher: str, sharing: str, params: Iterable[Tensor] | None, max_width: int, seed: int
     ) -> None:
-        estimator = Estimator(_Fisher(fisher), _Kronecker(), sharing=sharing, max_width=max_width)
+        estimator = _Estimator(_Fisher(fisher), _Kronecker(), sharing=sharing, max_width=max_width)
         preconditioner = Preconditioner(model, estimator, seed=seed)
         self.measure, self.model, self.blocks = preconditioner.measure, preconditioner.model, preconditioner.blocks
         if params is not None:

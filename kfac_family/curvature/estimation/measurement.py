@@ -1,6 +1,6 @@
 """From evaluations of the loss to each block's statistics."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cache
 
 from torch import Tensor
@@ -18,6 +18,7 @@ from kfac_family.objective.model import WrappedModel
 from kfac_layers import Layout, Sample
 
 REMAINING_LOSS = "remaining loss"
+BATCH_ROWS = "batch rows"  # the owner, in an accumulator, of each layer's number of rows
 
 Statistics = dict[Hashable, Sums]  # by each block's layout, and under LOSS
 
@@ -47,6 +48,7 @@ class Measurement:
         uniform = cache(lambda: uniform_source(like, *seeds, model.ranks.index))
 
         def observe(evaluation: Evaluation, accumulator: Accumulator) -> None:
+            known = blocks.by_layout
             blocks.see(use.layout for use in evaluation.uses)
             blocks.see_partly(evaluation.used_unseen(blocks.with_rows.intersection(wanted)))
             if self.sizes_loss:
@@ -56,6 +58,10 @@ class Measurement:
             if unplaced := [name for name in wanted if name not in blocks.of_name]:
                 blocks.cover(name for name in unplaced if evaluation.reaches(model.parameters[name]))
             targets = self._targets(evaluation, [block for block in blocks if block.statistics_due], like)
+            rows = {block.layout: sample.rows for each in targets.values() for block, sample in each.layers}
+            blocks.refuse_oversized(_rows_of((block for block in blocks if block.layout not in known), rows), like)
+            if any(block.awaits_rows for each in targets.values() for block, _ in (*each.layers, *each.wholes)):
+                accumulator.add(BATCH_ROWS, {repr(each): like.new_full((), count) for each, count in rows.items()}, 0)
             if targets and self.sizes_loss:
                 accumulator.add(LOSS, {REMAINING_LOSS: evaluation.terms.remaining_loss()}, 1)
             # Sources that read the real backward pass go last, because it frees the graph.
@@ -75,8 +81,11 @@ class Measurement:
 
         return {name for block in learners for name in block.layout.names}, observe
 
-    def collect(self, accumulator: Accumulator) -> Statistics:
-        """The accumulator's results over all ranks, which also learn of each other's layers."""
+    def collect(self, accumulator: Accumulator, batches: float = 1.0) -> Statistics:
+        """The accumulator's results over all ranks, which also learn of each other's layers.
+
+        Only now are the rows of the whole batch known. So a new block was measured as wide as memory allows.
+        """
         blocks, ranks = self.blocks, self.model.ranks
         for known in ranks.gather(blocks.seen.union(blocks.inner, blocks.positions.items())) if ranks.size > 1 else ():
             blocks.see(each for each in known if isinstance(each, Layout))
@@ -84,6 +93,16 @@ class Measurement:
             blocks.see_order(each for each in known if isinstance(each, tuple))
         statistics = accumulator.statistics(ranks, self.model.like())
         blocks.cover(owner.names[0] for owner in statistics if isinstance(owner, Layout) and owner.kind == WHOLE)
+        counts, measured = statistics.pop(BATCH_ROWS, {}), [block for block in blocks if block.layout in statistics]
+        new = {}
+        if any(block.awaits_rows for block in measured):
+            counted = (block.layout for block in measured if repr(block.layout) in counts)
+            rows = {layout: round(float(counts[repr(layout)]) / batches) for layout in counted}
+            new = _rows_of((block for block in measured if not block.updates), rows)
+            blocks.settle(new)
+        for block in measured:
+            statistics[block.layout] = block.within_blocks(statistics[block.layout])
+        blocks.refuse_oversized(new, self.model.like())  # later chunks and other ranks may have made them wider
         return statistics
 
     def _targets(
@@ -105,3 +124,9 @@ class Measurement:
             each.layers.sort(key=lambda layer: places[layer[0]])
         Sample.share_inputs(sample for each in targets.values() for _, sample in each.layers)
         return targets
+
+
+def _rows_of(blocks: Iterable[Block], rows: Mapping[Layout, int]) -> dict[Block, int]:
+    """A parameter that has no rows of its own counts as having the fewest of any layer."""
+    fewest = min(rows.values(), default=0)
+    return {block: rows.get(block.layout, fewest) for block in blocks}

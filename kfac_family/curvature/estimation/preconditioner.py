@@ -96,7 +96,8 @@ class Preconditioner(Part, saved_as="preconditioner"):
         self.model.check_parameters()
         batch, wanted = Batch(self.model, closures, self.needs & Need.CURVATURE), self.measurement.wanted()
         batch.survey(wanted, self.measurement.observer(wanted, self.seed, index), average)
-        statistics = self.measurement.collect(batch.accumulator)
+        batches = batch.extent.chunks / self.model.ranks.size if average else 1.0
+        statistics = self.measurement.collect(batch.accumulator, batches)
         if not all(tensor.isfinite().all() for sums in statistics.values() for tensor in sums.values()):
             raise NumericalFailure("The statistics held inf or nan, and were discarded. Check the data.")
         return statistics
@@ -186,8 +187,12 @@ class Preconditioner(Part, saved_as="preconditioner"):
 
         `gradient` includes the L2 term, which belongs in its moments but says nothing about the loss's curvature.
         """
-        blocks = self.blocks
+        blocks, known = self.blocks, self.blocks.by_layout
         blocks.cover(gradient)
+        if blocks.by_layout is not known:
+            new = {block: 0 for block in blocks if block.layout not in known}
+            blocks.settle(new)
+            blocks.refuse_oversized(new, self.model.like())
         active = [block for block in blocks if block.covers_any(gradient)]
         for block in set(blocks).difference(active) if len(active) < len(blocks.by_layout) else ():
             withdraw(block)
@@ -299,7 +304,7 @@ class Preconditioner(Part, saved_as="preconditioner"):
             Rule.absorb(rule, diagonals, weight)
         stack.hand_back(rule)
         for block in stack.blocks:
-            block.updates += 1
+            block.updates, block.awaits_rows = block.updates + 1, False
             block.inverse_stale, block.statistics_due, block.warm_started = True, False, False
         return True
 
