@@ -70,8 +70,8 @@ class Tridiagonal(kf.Solver):
 
 
 def tridiagonal_kfac(model, fisher="sampled", **settings):
-    # Neighbours must read the same examples, which a subsample does not ensure.
-    return kf.KFAC(model, **settings).replace(source=Neighbours(fisher), solver=Tridiagonal(), subsample=1)
+    # Neighbours must read the same examples, which a subsample does not ensure. The solver needs whole factors.
+    return kf.KFAC(model, dense=True, **settings).replace(source=Neighbours(fisher), solver=Tridiagonal(), subsample=1)
 
 
 if __name__ == "__main__":

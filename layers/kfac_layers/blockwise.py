@@ -44,7 +44,7 @@ def map_blocks(function: Callable[..., Result], tall: Tensor, *others: Any) -> R
 
 def times(tall: Tensor, matrix: Tensor, transposed: bool = False) -> Tensor:
     """B M, or B' M, for a matrix (groups, size, k). If M is a tall tensor of the same blocks, so is the result."""
-    size, width = matrix.shape[1], tall.shape[-1]
+    size, width = matrix.shape[-2], tall.shape[-1]
     if width == size:
         return (tall.mT if transposed else tall) @ matrix
     result = torch.empty_like(matrix)
@@ -88,4 +88,4 @@ def _spans(size: int, width: int) -> list[tuple[slice, int]]:
 
 
 def _blocks(tensor: Tensor, rows: slice, length: int) -> Tensor:
-    return tensor[:, rows].unflatten(1, (-1, length))
+    return torch.unflatten(tensor[:, rows], 1, (-1, length))

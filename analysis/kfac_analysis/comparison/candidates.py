@@ -155,6 +155,7 @@ def with_exact_statistics(candidate: Candidate, site: Site) -> Inverse | None:
         if any(blocks.assigned[name] == index for name in site.parameters):
             estimators[blocks.patterns[index]] = estimator
     twin = kf.Preconditioner(site.model, estimators)
+    twin.blocks.copy_widths(blocks)
     for _ in range(2):  # EKFAC measures its scales in the basis of the time before
         twin.update(site.chunks)
         twin.invert(float(damping.value), float(damping.input_share), damping.l2)

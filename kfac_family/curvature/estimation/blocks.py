@@ -124,6 +124,12 @@ class Blocks(Part, saved_as="blocks"):
             block.split_into(self.estimator(block).widths(block, count))
             block.awaits_rows = False
 
+    def copy_widths(self, other: "Blocks") -> None:
+        """Before the first batch, take over how another set of blocks has split its sides."""
+        self.follow_freezing()
+        shared = (block for block in other if self.assigned.keys() >= set(block.layout.names))
+        self._index({block.layout: self._block(block.layout, block.reason, block.widths) for block in shared})
+
     def group(self, uses: Iterable[Use]) -> dict[Block, list[Use]]:
         grouped: dict[Block, list[Use]] = {}
         for use in uses:

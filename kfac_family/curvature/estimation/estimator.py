@@ -115,7 +115,7 @@ class Estimator(Part):
         return [self.rule, self.fallback or Entrywise(), *self.by_kind.values()]
 
     def block(self, layout: Layout, index: int, reason: str = "", widths: Widths | None = None) -> Block:
-        """A new block. `widths` are those that a checkpoint holds."""
+        """A new block, which keeps the `widths` that it is given."""
         is_vector = 1 in (layout.inputs, layout.outputs)
         rule = self.by_kind.get(layout.kind, self.rule)
         if not self.source.records and not is_vector:
@@ -123,11 +123,12 @@ class Estimator(Part):
         if layout.kind == WHOLE if self.source.records else is_vector or reason:
             # A diagonal would miss how a matrix's entries move together, and can be too small by its width.
             rule = self.fallback or (Entrywise() if is_vector else Kronecker())
+        is_open = widths is None and not self.dense
         widths = widths or {side: self._widest(rule, layout, side) for side in (INPUTS, OUTPUTS)}
         fitted = rule.fitted(layout, widths[INPUTS] == NO_MATRIX, widths[OUTPUTS] == NO_MATRIX)
         block = Block(layout, fitted, widths, index, reason)
         block.stacks_updates &= not self.source.relates_blocks
-        block.awaits_rows = not self.dense and self._for_rows(block, 0) != widths
+        block.awaits_rows = is_open and self._for_rows(block, 0) != widths
         return block
 
     def widths(self, block: Block, rows: int) -> Widths:

@@ -1,5 +1,6 @@
 """Each layer's Kronecker factors, from exact products with the curvature at its outputs."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -45,7 +46,7 @@ def exact_factors(
         settings.choice("matrix", kind, _PRODUCTS) for kind in ([matrices] if isinstance(matrices, str) else matrices)
     ]
     source = _ExactFactors(kinds, settings.count("max_products", max_products))
-    observer = Preconditioner(model, Estimator(source, Kronecker()))
+    observer = Preconditioner(model, Estimator(source, Kronecker(), max_width=sys.maxsize))
     found = observer.measure(closures)
     layouts, names = [block.layout for block in observer.blocks], {INPUTS, ESTIMATED, *kinds}
     return {each: {name: value for name, value in found.get(each, {}).items() if name in names} for each in layouts}
