@@ -80,6 +80,18 @@ def damped(matrix, damping):
     return matrix + damping * identity_like(matrix)
 
 
+def in_blocks(matrix, width):
+    """Without the entries outside its diagonal blocks."""
+    block = torch.arange(matrix.shape[-1], device=matrix.device) // width
+    return matrix * (block[:, None] == block)
+
+
+def split_for(matrix, max_width):
+    """In the fewest nearly equal blocks that hold no more numbers than a matrix of `max_width`."""
+    count = -(-len(matrix) // max(1, max_width**2 // len(matrix)))
+    return in_blocks(matrix, -(-len(matrix) // count))
+
+
 def update_of(opt, model, *args, **kwargs):
     """By how much one step moves the weights."""
     before = weights(model)

@@ -52,7 +52,7 @@ def test_a_convolution_over_sequences_drops_padded_positions():
     assert error(moments(opt, "weight")["inputs"][0], oracles.second_moment(oracles.with_ones(x[..., :4].mT))) < 1e-5
 
 
-@pytest.mark.parametrize(("channels", "shape"), [(4, (4, 9, 9)), (5, (5, 9, 1))])
+@pytest.mark.parametrize(("channels", "shape"), [(4, (4, 9, 9)), (5, (5, 9, 5))])
 def test_all_groups_together_count_towards_the_width_limit(channels, shape):
     layer, x = nn.Conv2d(channels, channels, 3, padding=1, groups=channels, bias=False), torch.randn(2, channels, 4, 4)
     opt = kf.KFAC(layer, max_width=18)

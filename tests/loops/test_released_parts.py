@@ -1,10 +1,13 @@
 """What release 0.1.0 saved for each of its parts, and for users' own, loads whole and goes on."""
 
+import gzip
+import io
+
 import pytest
 import torch
 
 import kfac_family as kf
-from loops import catalogue
+from loops import catalogue, wide_release
 from loops.catalogue import CASES, CaseRun
 from loops.harness import Mixed, leaves, tensors, through_a_file
 
@@ -70,3 +73,13 @@ def test_a_user_s_part_may_have_had_the_name_of_an_inner_one(name):
     policy = run.optimizer.recipe.damping
     policy.__class__ = type(name, (type(policy),), {})
     torch.testing.assert_close(run.load(state).later_weights(), STORED["own policy"]["later weights"])
+
+
+@pytest.mark.parametrize("name", wide_release.CASES)
+def test_a_side_that_would_now_be_split_keeps_its_stored_structure(name):
+    stored = torch.load(io.BytesIO(gzip.decompress(wide_release.FILE.read_bytes())), weights_only=True)[name]
+    run = CaseRun(wide_release.CASES[name]).load(stored["state"])
+    run = CaseRun(wide_release.CASES[name]).load(through_a_file(run.state()))
+    torch.testing.assert_close(run.later_weights(), stored["later weights"], rtol=0, atol=1e-7)
+    (block,) = run.optimizer.preconditioner.blocks
+    assert block.rule.moments["inputs"].shape == (1, 257, 257 if name.endswith("dense") else 1)

@@ -139,16 +139,15 @@ def kl_shampoo(w, gradient_at, every, max_width):
         e = [e[0].lerp((z**2 / e[1]).mean(1), 1 - BETA2), e[1].lerp((z.T**2 / e[0]).mean(1), 1 - BETA2)]
         if (k - 1) % every == 0:
             q = [
-                old if len(old) > max_width else torch.linalg.qr(side @ old).Q
-                for side, old in zip(sides, q, strict=True)
+                torch.linalg.qr(oracles.split_for(side, max_width) @ old).Q for side, old in zip(sides, q, strict=True)
             ]
         p = q[0] @ (q[0].T @ m @ q[1] / (torch.outer(*e).sqrt() + 1e-3)) @ q[1].T
         w = w - LR * (m / (v.sqrt() + 1e-3) if w.ndim == 1 else p).view_as(w)
     return w
 
 
-@pytest.mark.parametrize("shape", [(4, 3), (5,), (2, 3, 3)])
-@pytest.mark.parametrize(("every", "max_width"), [(10, 9), (1, 9), (3, 3), (3, 1)])
+@pytest.mark.parametrize("shape", [(4, 3), (5,), (2, 3, 3), (11, 7)])
+@pytest.mark.parametrize(("every", "max_width"), [(10, 9), (1, 9), (3, 3), (3, 1), (2, 6)])
 def test_kl_shampoo_follows_the_transcription(shape, every, max_width, device):
     optimizer = partial(kf.KLShampoo, lr=LR, damping=1e-3, inverses=every, decay=BETA2, max_width=max_width)
     assert distance(shape, device, optimizer, partial(kl_shampoo, every=every, max_width=max_width)) < 1e-10
