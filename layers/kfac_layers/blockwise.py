@@ -63,15 +63,18 @@ def right_times(matrix: Tensor, tall: Tensor, transposed: bool = False) -> Tenso
 
 def diagonal_places(tall: Tensor) -> Tensor:
     """The column of each row's diagonal entry, as (groups, size, 1)."""
-    groups, size, width = tall.shape
-    return (torch.arange(size, device=tall.device) % width).view(1, size, 1).expand(groups, -1, -1)
+    return (_row_indices(tall) % tall.shape[2]).expand(len(tall), -1, -1)
+
+
+def block_starts(tall: Tensor) -> Tensor:
+    """The first row of each row's block, as (size, 1)."""
+    return _row_indices(tall) // tall.shape[2] * tall.shape[2]
 
 
 def subdivided(tall: Tensor, width: int) -> Tensor:
     """Narrower blocks, whose width divides the present one unless the matrix is dense."""
     groups, size, present = tall.shape
-    rows = torch.arange(size, device=tall.device)[:, None]
-    columns = rows - rows % width + torch.arange(width, device=tall.device)
+    columns = block_starts(tall[..., :width]) + torch.arange(width, device=tall.device)
     return tall.gather(2, (columns % present).expand(groups, -1, -1)).masked_fill_(columns >= size, 0.0)
 
 
@@ -79,6 +82,10 @@ def to_dense(tall: Tensor) -> Tensor:
     """The whole matrix, (groups, size, size)."""
     groups, size, width = tall.shape
     return tall if width == size else times(tall, tall.new_ones(groups, size).diag_embed())
+
+
+def _row_indices(tall: Tensor) -> Tensor:
+    return tall.new_ones(tall.shape[1], 1, dtype=torch.long).cumsum(0) - 1
 
 
 def _spans(size: int, width: int) -> list[tuple[slice, int]]:

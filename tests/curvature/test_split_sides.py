@@ -70,14 +70,15 @@ def test_the_widths_keep_their_limits_and_come_near_them(biases):
 
 
 def cnn():
-    return nn.Sequential(nn.Conv2d(2, 7, 2), nn.Tanh(), nn.Flatten(), nn.Linear(28, 3))
+    """With one channel, so that the oracle has the columns of a patch in the same order."""
+    return nn.Sequential(nn.Conv2d(1, 7, 3), nn.Tanh(), nn.Flatten(), nn.Linear(28, 3))
 
 
 @pytest.mark.parametrize(
     ("make", "shape", "options", "expected"),
     [
         (partial(oracles.mlp, 7, 11, 3), (7,), {"max_width": 6}, [(4, 3), (3, 3)]),
-        (cnn, (2, 3, 3), {"max_width": 6}, [(5, 4), (0, 3)]),
+        (cnn, (1, 4, 4), {"max_width": 6}, [(4, 4), (0, 3)]),
         (partial(oracles.mlp, 521, 2, 263, 3), (521,), {}, [(174, 2), (3, 132), (132, 3)]),
     ],
 )

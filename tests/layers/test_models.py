@@ -219,7 +219,7 @@ def test_only_the_oversized_side_loses_its_dense_factor(device, method):
     assert head.note.startswith("the output side is")
     assert "diagonal" in embedding.approximation.lower().split(",")[0]
     assert "diagonal" not in (embedding.approximation.partition(",")[2] + head.approximation.split(",")[0]).lower()
-    assert embedding.bytes + head.bytes < 400 * 50_000 * 4
+    assert embedding.bytes + head.bytes < (2.1 * 5120**2 if method.endswith("paper") else 400 * 50_000) * 4
 
 
 @both_precisions

@@ -12,7 +12,7 @@ from kfac_family.curvature.approximations.eigenbasis import DAMPING, SCALES, Eig
 from kfac_family.curvature.approximations.factors import diagonal, eigenpairs
 from kfac_family.curvature.approximations.rule import INPUTS, OUTPUTS
 from kfac_family.damping.splits import Damping
-from kfac_layers.blockwise import diagonal_places, map_blocks, to_dense
+from kfac_layers.blockwise import block_starts, map_blocks, to_dense
 
 GRADIENT_MATRIX = "gradient matrix"
 
@@ -76,8 +76,7 @@ class AdamEigenbasis(Eigenbasis, groupwise=True):
                 result[side] = map_blocks(lambda moment: eigenpairs(moment)[1].flip(2), moments[side])
                 continue
             basis, order = map_blocks(_iterated, moments[side], self.bases[side].to(moments[side].dtype))
-            starts = torch.arange(basis.shape[1], device=basis.device) - diagonal_places(basis).mT
-            result |= {side: basis, f"{side} order": (starts + order.mT).to(basis.dtype)}
+            result |= {side: basis, f"{side} order": (block_starts(basis) + order).mT.to(basis.dtype)}
         return result
 
     def eigenbases(self) -> Sums:
