@@ -17,7 +17,7 @@ from kfac_family.steps.bounds import ChangeLimit
 from kfac_family.steps.rules import Backtracking, Momentum, StepRule
 from kfac_family.steps.solvers import ConjugateGradient
 
-PRECONDITIONER = kfac_estimator(statistics=1, inverses=1, decay=0.5)
+PRECONDITIONER = kfac_estimator(fisher="sampled", split="trace-ratio", statistics=1, inverses=1, decay=0.5, subsample=4)
 
 
 def _steps(momentum: float, line_search: bool, *bounds: StepRule) -> list[StepRule]:
@@ -35,13 +35,16 @@ class NewtonCG(SecondOrder):
 
     It needs a closure, and works best on large batches: `opt.step(chunks, curvature=subset)`.
 
+    Given neither `tolerance` nor `max_iterations`, CG also stops once it makes little progress, and an earlier iterate
+    is taken if the loss is lower there. Given either, CG runs to those limits and d is its last iterate.
+
     Args:
         lr: The first length that the line search tries.
-        damping: Lambda, as a number or a policy. The default is Levenberg-Marquardt.
+        damping: Lambda, as a number or a policy. The default is `LevenbergMarquardt` with `validate`.
         momentum: The decay of an average gradient, for noisy batches.
         preconditioner: An estimator, a registered one's name, or None. With one, `ChangeLimit` bounds the steps.
-        tolerance: CG stops when its residual is this fraction of the gradient.
-        max_iterations: The most products in one step.
+        tolerance: CG stops when its residual is this fraction of the gradient. The default is 0.05.
+        max_iterations: The most iterations of CG in one step. The default is 50.
         line_search: Whether to backtrack along d.
     """
 
@@ -54,8 +57,8 @@ class NewtonCG(SecondOrder):
         momentum: float = 0.0,
         *,
         preconditioner: Estimators | str = PRECONDITIONER,
-        tolerance: float = 0.05,
-        max_iterations: int = 50,
+        tolerance: float | None = None,
+        max_iterations: int | None = None,
         line_search: bool = True,
         **common: Unpack[Common],
     ) -> None:
@@ -64,7 +67,15 @@ class NewtonCG(SecondOrder):
             settings.instance("preconditioner", estimator, Estimator)
         if damping is None:
             damping = LevenbergMarquardt(1.0 if estimator is None else 10.0, estimator is not None, validate=True)
-        solver = ConjugateGradient(tolerance, max_iterations, warm_start=0.95, progress=0.1, window=2, backtrack=True)
+        untuned = tolerance is None and max_iterations is None
+        solver = ConjugateGradient(
+            0.05 if tolerance is None else tolerance,
+            50 if max_iterations is None else max_iterations,
+            warm_start=0.95,
+            progress=0.1 if untuned else 0.0,
+            window=2,
+            backtrack=untuned,
+        )
         steps = _steps(momentum, line_search, *([] if estimator is None else [ChangeLimit()]))
         super().__init__(model, estimator, lr=lr, damping=damping, solver=solver, steps=steps, **common)
 
