@@ -1,7 +1,7 @@
 """Policies for the value of lambda."""
 
 from collections.abc import Callable, Mapping, Sequence
-from math import nan
+from math import isfinite, nan
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
@@ -21,14 +21,18 @@ class Proposal(Protocol):
     """What the built-in policies read of the `Step` that they are given."""
 
     index: int
-    groups: list[tuple[dict[str, Any], list[str]]]
+    loss: Any
+    preconditioner: Any
     gradient: Vector
     damping: Tensor
+    direction: Vector
     update: Vector | None
     diagnostics: dict[str, Any]
 
     def objective(self) -> float: ...
     def change(self, update: Vector) -> float: ...
+    def descent(self, direction: Vector) -> Vector: ...
+    def scaled_by(self, scale: float) -> None: ...
     def curvature_between(self, spanning: Sequence[Vector]) -> Tensor: ...
     def reports_for(self, part: Part) -> dict[str, Any]: ...
 
@@ -119,19 +123,22 @@ class LevenbergMarquardt(Policy):
     step, and on each step after one outside those bounds.
 
     With `accelerate`, the factor is squared at each repeat, up to its eighth power. Under CG, a drop instead goes
-    straight to where lambda has a small part in the step, and no further.
+    straight to where lambda has a small part in the step, and no further. A step too short to change the objective
+    does not raise lambda.
 
-    A step can fit its own batch and harm all others. With `validate`, the next batch judges it too, if that is
-    another one, at the cost of one evaluation. Lambda rises if the step overshot there and did harm, and the step is
-    taken back if the harm exceeds its gain.
+    A step can fit its own batch and harm all others. With `validate`, the next batch measures its gain again, if that
+    is another one, at the cost of one evaluation. Lambda then stays high enough that, in the mean, the unconfirmed part
+    of the predicted decrease is at most the remaining loss. A step that had less lambda is shortened in proportion,
+    and from then on `relative` is False.
     """
 
-    needs = Need.REPLAY | Need.CURVATURE
     LIMITS = (1e-15, 1e15)
     # Truncated CG earns a good rho at any lambda, which would fall without end and spoil the preconditioner.
     LEAST_SHARE = 0.3
     LARGEST_DROP = 1e-3
-    TRUSTED, HELPFUL, OVERSHOOT, SAME_BATCH = 0.5, 0.1, 0.1, 1e-3  # as shares of the last step's gain
+    SAME_BATCH = 1e-3  # as a share of the last step's gain
+    RECENT = 8.0  # the means look back over one step in this many of the run, so that rare batches count
+    RELEASE = 7  # the bound must fade steeply, or it would slow the fall of lambda on large batches
 
     consults: ClassVar[Mapping[str, bool]] = {SHORTENED: False, EXACTLY_DAMPED: False}
 
@@ -139,6 +146,9 @@ class LevenbergMarquardt(Policy):
     last: Vector = saved("last update", {})  # which awaits the next batch's verdict
     last_change: float = saved("last change", 0.0)  # that it brought on its own batch
     last_objective: float = saved("last objective", 0.0)
+    # Of a step's gain, the next batch's difference from it, g'd, lambda g'd, and the remaining loss.
+    means: tuple[float, ...] = saved("means", (0.0,) * 5)
+    was_relative: bool = saved("was relative", False)
 
     def __init__(
         self,
@@ -164,13 +174,25 @@ class LevenbergMarquardt(Policy):
         if validate and self.every > 1:
             raise ValueError("validate=True judges every step, so it needs every=1.")
 
+    @property
+    def needs(self) -> Need:  # type: ignore[override]
+        return Need.REPLAY | Need.CURVATURE | (Need.STATISTICS if self.was_relative else Need.NOTHING)
+
     def needs_at(self, index: int) -> Need:
         return self.needs if self.streak or index % self.every == 0 else Need.NOTHING
 
     def adapt(self, step: Proposal) -> None:
         if not self.needs_at(step.index):
             return
-        rho, share, actual, reports = nan, None, 0.0, step.reports_for(self)
+        shortfall = self._least_damping(step) / float(step.damping) if self.validate else 0.0
+        if shortfall > 1:
+            if self.relative:  # it would fall with the curvature of an easy batch, and give that the say of a hard one
+                self.value, self.relative, self.was_relative = float(step.damping), False, True
+            if step.update is not None:
+                step.update = vectors.scaled(step.update, 1 / shortfall)
+                step.scaled_by(1 / shortfall)
+        rho, share, reports = nan, None, step.reports_for(self)
+        self.last, self.last_change = {}, 0.0
         if (update := step.update) is not None:
             curvature = step.curvature_between([update])[0, 0]
             predicted, actual = float(vectors.dot(step.gradient, update) + curvature / 2), step.change(update)
@@ -180,36 +202,39 @@ class LevenbergMarquardt(Policy):
                 rho = actual / predicted
             if self.accelerate and reports.get(EXACTLY_DAMPED):
                 share = float(step.damping * vectors.dot(update, update) / curvature)
+                if shortfall:  # the lower bound already ends the fall
+                    share = max(share, self.LEAST_SHARE)
             if self.reject and not actual <= 0:
                 step.update = None
+            if self.validate and actual < 0:
+                self.last, self.last_change, self.last_objective = update, actual, step.objective() + actual
         step.diagnostics["rho"] = rho
         move = -1 if rho > self.upper else 0 if rho >= self.lower else 1
-        if self.validate and (carried := self._carried_over(step, actual)) < self.TRUSTED:
-            # One batch's verdict is noisy, so it moves lambda by one plain factor.
-            move, share, self.streak = 1 if carried < 0 else max(move, -int(carried > self.HELPFUL)), None, 0
+        if self.accelerate and move > 0 and step.change(update or step.descent(step.direction)) == 0:
+            move = 0  # or lambda would climb to where no later step can be measured either
         if reports.get(SHORTENED):  # the shortened step has a good rho, which says nothing for lambda
             move, self.streak = 1, 0
         self.streak = self.streak + move if self.streak * move > 0 else move
-        if move:
-            self.value = min(max(self.value * self._factor(share), self.LIMITS[0]), self.LIMITS[1])
+        if (factor := max(self._factor(share) if move else 1.0, shortfall)) != 1:
+            self.value = min(max(self.value * factor, self.LIMITS[0]), self.LIMITS[1])
 
-    def _carried_over(self, step: Proposal, change: float) -> float:
-        """The share of the last update's gain that this batch confirms. Below -1, this step takes it back."""
-        objective, carried, gain = step.objective(), 1.0, -self.last_change
-        comparable = self.last.keys() == step.gradient.keys() and any(group["lr"] for group, _ in step.groups)
-        if comparable and abs(objective - self.last_objective) > self.SAME_BATCH * gain:
-            back = vectors.scaled(self.last, -1.0)
-            carried = step.change(back) / gain
-            # Harm of first order, from noise or a rival task, is the same share of any step. No lambda removes it.
-            if carried - float(vectors.dot(step.gradient, back)) / gain < self.OVERSHOOT:
-                carried = max(carried, 2 * self.HELPFUL)
-            if carried < -1:
-                step.update, self.last, step.diagnostics["taken_back"] = back, {}, True
-                return carried
-        self.last_change = 0.0 if step.update is None else change
-        self.last = step.update if step.update is not None and change < 0 else {}
-        self.last_objective = objective + self.last_change
-        return carried
+    def _least_damping(self, step: Proposal) -> float:
+        """Take this batch into the means. Where lambda rules the step, g'd is inversely proportional to it."""
+        gain, difference = -self.last_change, 0.0
+        if self.last and abs(step.objective() - self.last_objective) > self.SAME_BATCH * gain:
+            difference = abs(gain - step.change(vectors.scaled(vectors.recalled(self.last, step.gradient), -1.0)))
+        remaining = step.preconditioner and step.preconditioner.remaining_loss
+        loss = abs(float(step.loss if remaining is None else remaining))
+        decrease = float(vectors.dot(step.gradient, step.direction))
+        latest = gain, difference, decrease, float(step.damping) * decrease, loss
+        if all(map(isfinite, latest)):
+            weight = self.RECENT / (step.index + self.RECENT)
+            self.means = tuple(mean + weight * (new - mean) for mean, new in zip(self.means, latest, strict=True))
+        gain, difference, decrease, damped_decrease, loss = self.means
+        if min(gain, decrease, loss) <= 0:
+            return 0.0
+        overfit = min(difference / gain, 1.0) * decrease / loss
+        return damped_decrease / decrease * overfit * min(overfit, 1.0) ** self.RELEASE
 
     def _factor(self, share: float | None) -> float:
         """`share` is lambda |d|^2 / d'Gd, where that tells lambda's part in the step d."""

@@ -60,6 +60,8 @@ def from_version_1(recipe: dict[str, Any]) -> dict[str, Any]:
         lineage = ancestors.get(kind, [kind])
         renamed = {old: new for base in lineage for old, new in RENAMED_IN_2.get(base, {}).items()}
         state = {new: each for name, each in inner.items() if (new := renamed.get(name, name))}
+        if "LevenbergMarquardt" in lineage:
+            state |= {"means": (0.0,) * 5, "was relative": False}
         if kind == "recipe":
             state["rounding residuals"] = {}
             state["damping unit"] = state["preconditioner"] and state["preconditioner"]["state"].pop("unit")

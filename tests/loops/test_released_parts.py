@@ -52,6 +52,8 @@ def test_training_goes_on_to_the_weights_of_the_release(name):
     assert later.isfinite().all()
     # Before a batch norm the release's K-BFGS learnt from rounding errors, so the first new pair parts the two.
     alike = 1 if name.startswith("kbfgs") and CASES[name].model is Mixed else len(expected)
+    if name == "newton-cg, every kind of block":  # the next batch's verdict now bounds lambda, and takes no step back
+        alike = 2
     torch.testing.assert_close(later[:alike], expected[:alike], rtol=0, atol=1e-7)
 
 

@@ -160,15 +160,84 @@ def test_default_stays_near_the_least_squares_loss_on_batches_smaller_than_the_w
     assert torch.stack(losses[40:]).mean() < 2 * least
 
 
-def test_a_step_that_harms_the_next_batch_more_than_it_gained_is_taken_back():
-    model, x = nn.Linear(3, 1).double(), torch.randn(16, 3).double()
-    start = deepcopy(model)
-    opt = kf.NewtonCG(model, damping=kf.LevenbergMarquardt(0.1, validate=True))
-    opt.step(lambda: F.mse_loss(model(x), start(x).detach() + 1))
-    before = opt.recipe.damping.value
-    opt.step(lambda: F.mse_loss(model(x), start(x).detach() - 3))
-    torch.testing.assert_close(model.state_dict(), start.state_dict())
-    assert (opt.recipe.damping.value, opt.diagnostics["taken_back"]) == (1.5 * before, 1)
+def ill_conditioned():
+    model, x = oracles.mlp(6, 10, 3), torch.randn(40, 6).double() * torch.logspace(-1, 1, 6)
+    return model, x, torch.randn(40, 3).double()
+
+
+@pytest.mark.parametrize("options", [{}, {"preconditioner": None}], ids=["preconditioned", "plain"])
+def test_tight_limits_give_the_dense_solution(options):
+    model, x, y = ill_conditioned()
+    opt = kf.NewtonCG(model, damping=1e-3, tolerance=1e-11, max_iterations=2000, line_search=False, **options)
+    opt = opt.replace(steps=[])
+    for _ in range(2):  # the second solve has a warm start
+        curvature = oracles.gauss_newton(model, model(x), lambda outputs: squared(outputs, y))
+        expected = -torch.linalg.solve(oracles.damped(curvature, 1e-3), oracles.gradient(model, squared(model(x), y)))
+        assert error(oracles.update_of(opt, model, lambda: squared(model(x), y)), expected) < 1e-7
+        assert 30 < opt.diagnostics["cg_iterations"] < 2000
+
+
+def test_cg_stops_for_lack_of_progress_only_if_no_limit_is_given():
+    (model, x, y), counts = ill_conditioned(), []
+    for limits in {}, {"max_iterations": 25, "tolerance": 1e-9}, {"tolerance": 1e-9}:
+        opt = kf.NewtonCG(copy := deepcopy(model), damping=1e-6, preconditioner=None, **limits)
+        opt.step(lambda copy=copy: squared(copy(x), y))
+        counts.append(opt.diagnostics["cg_iterations"])
+    assert counts[0] < 25
+    assert counts[1:] == [25, 50]
+
+
+@pytest.mark.parametrize(
+    ("size", "cost", "options"), [(1, 0.08, {}), (4, 0.04, {}), (4, 0.04, {"preconditioner": None})]
+)
+def test_small_batches_do_not_ruin_a_trained_model(size, cost, options):
+    x, model = torch.randn(4096, 10), nn.Sequential(nn.Linear(10, 24), nn.ReLU(), nn.Linear(24, 3))
+    y, adam = (x[:, :3] + x[:, 3:6].abs()).argmax(1), torch.optim.Adam(model.parameters(), 0.03)
+    for rows in torch.randint(len(x), (200, 256)):
+        adam.zero_grad()
+        F.cross_entropy(model(x[rows]), y[rows]).backward()
+        adam.step()
+    opt, before = kf.NewtonCG(model, **options), (model(x).argmax(1) == y).float().mean()
+    for rows in torch.randint(len(x), (80, size)):
+        opt.step(lambda rows=rows: F.cross_entropy(model(x[rows]), y[rows]))
+    assert (model(x).argmax(1) == y).float().mean() > before - cost > 0.85
+
+
+def test_steps_on_small_batches_ignore_the_scale_of_the_loss_and_survive_a_checkpoint():
+    start, x, y = oracles.classification(60)
+
+    def run(scale, pause=None):
+        model = deepcopy(start)
+        build = partial(kf.NewtonCG(model).replace, steps=[])  # so that only the policy asks for the remaining loss
+        opt = build()
+        for index, rows in enumerate(torch.arange(60).split(4)):
+            if index == pause:
+                state, opt = opt.state_dict(), build()
+                opt.load_state_dict(state)
+                assert not opt.recipe.damping.relative
+            opt.step(lambda rows=rows, model=model: scale * F.cross_entropy(model(x[rows]), y[rows]))
+        return oracles.weights(model)
+
+    plain = run(1.0)
+    assert max(error(run(scale), plain) for scale in (1e-6, 1e6)) < 1e-6
+    assert torch.equal(run(1.0, pause=10), plain)
+
+
+def test_large_batches_without_noise_are_fitted_closely():
+    teacher, model = oracles.mlp(4, 6, 2), oracles.mlp(4, 12, 2)
+    opt, losses = kf.NewtonCG(model), []
+    for x in torch.randn(40, 500, 4).double():
+        losses.append(opt.step(lambda x=x: F.mse_loss(model(x), teacher(x).detach())))
+    assert losses[-1] < 1e-5 * losses[0]
+
+
+def test_a_new_task_is_learnt_after_the_loss_has_rounded_to_zero():
+    x, model = torch.randn(32, 4), nn.Sequential(nn.Linear(4, 12), nn.ReLU(), nn.Linear(12, 2))
+    opt, y = kf.NewtonCG(model), (x[:, 0] > 0).long()
+    for labels, steps in (y, 60), (1 - y, 40):
+        for _ in range(steps):
+            opt.step(lambda labels=labels: F.cross_entropy(model(x), labels))
+        assert F.cross_entropy(model(x), labels) < 1e-3
 
 
 def test_validation_costs_and_changes_nothing_on_a_full_batch():
