@@ -3,14 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 
 from kfac_family.core import trees
 from kfac_layers.matmul_setting import Setting, multiplying_with, reduced_setting
-
-Value = TypeVar("Value")
 
 
 class _Scope:
@@ -55,7 +53,7 @@ def model_precision() -> AbstractContextManager[Any]:
     return multiplying_with(_model_setting())
 
 
-def off_mps(value: Value) -> Value:
+def off_mps[Value](value: Value) -> Value:
     """Move tensors to the CPU from Apple's MPS, which lacks float64, `eigh` and `svd`."""
     return cast(Value, trees.mapped(lambda tensor: tensor.cpu() if tensor.is_mps else tensor, value))
 

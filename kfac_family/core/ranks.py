@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from inspect import currentframe
 from traceback import walk_stack
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,8 +15,6 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
-
-Key = TypeVar("Key", bound=Hashable)
 
 MESSAGE_BYTES = 512
 
@@ -122,7 +120,7 @@ class Ranks:
         dist.all_reduce(rows, group=self.wrappers[0].process_group)
         return [row.tobytes() for row in rows.cpu().numpy()]
 
-    def gather(self, items: frozenset[Key]) -> list[frozenset[Key]]:
+    def gather[Key: Hashable](self, items: frozenset[Key]) -> list[frozenset[Key]]:
         """The ranks' sets of descriptions. They are mostly alike, and then only a digest is sent."""
         if self.size == 1:
             return [items]
@@ -143,7 +141,7 @@ class Ranks:
         # Copies, so that no small tensor keeps the whole buffer alive.
         return [piece.view(tensor.shape).clone() for piece, tensor in zip(pieces, tensors, strict=True)]
 
-    def merge(self, own: dict[Key, Tensor], like: Tensor) -> dict[Key, Tensor]:
+    def merge[Key: Hashable](self, own: dict[Key, Tensor], like: Tensor) -> dict[Key, Tensor]:
         """The sums over the ranks of named tensors, which a rank may lack."""
         if self.size == 1:
             return own
@@ -152,7 +150,7 @@ class Ranks:
         tensors = [own[key].to(like) if key in own else like.new_zeros(shape) for key, shape in shapes.items()]
         return dict(zip(shapes, self.add_up(tensors), strict=True))
 
-    def pool(self, own: dict[Key, Any], like: Tensor) -> dict[Key, Any]:
+    def pool[Key: Hashable](self, own: dict[Key, Any], like: Tensor) -> dict[Key, Any]:
         """What all the ranks hold under their distinct keys: tensors, in dicts and tuples."""
         if self.size == 1:
             return own

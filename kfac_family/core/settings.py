@@ -3,13 +3,11 @@
 from collections.abc import Collection
 from math import inf, isfinite
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from kfac_layers import UnknownNameError
-
-Kind = TypeVar("Kind")
 
 
 def number(name: str, value: Any, low: float = 0.0, high: float = inf, *, ends: str = "[)") -> float:
@@ -44,7 +42,7 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
     return value
 
 
-def instance(name: str, value: Kind, kind: type) -> Kind:
+def instance[Kind](name: str, value: Kind, kind: type) -> Kind:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be an instance of {kind.__name__}, not {value!r}.")
     return value

@@ -19,7 +19,7 @@ from kfac_family.objective.model import WrappedModel
 from kfac_family.steps.rules import StepRule
 from kfac_family.steps.solvers import Direct, Solver
 
-Estimators = Estimator | Mapping[str, Estimator] | None
+type Estimators = Estimator | Mapping[str, Estimator] | None
 
 
 class Choices(NamedTuple):

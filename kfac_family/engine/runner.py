@@ -18,7 +18,7 @@ from kfac_family.objective.batch import Batch, Closure, Closures, as_chunks
 from kfac_family.objective.model import WrappedModel
 from kfac_family.steps.step import Step
 
-Undo = list[Callable[[], None]]
+type Undo = list[Callable[[], None]]
 
 IN_A_TRAINER = "In a Lightning or Hugging Face Trainer, add the callback from kfac_family.integrations."
 NOTHING_GIVEN = """\

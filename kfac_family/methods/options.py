@@ -3,14 +3,10 @@
 from collections.abc import Callable
 from functools import wraps
 from inspect import signature
-from typing import Any, ParamSpec, TypedDict, TypeVar
+from typing import Any, TypedDict
 
 from kfac_family.optimizer import Parameters, SecondOrder
 from kfac_layers.registry import UnknownNameError
-
-Method = TypeVar("Method", bound=SecondOrder)
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 class Common(TypedDict, total=False):
@@ -21,7 +17,7 @@ class Common(TypedDict, total=False):
     seed: int
 
 
-def checked_keywords(recipe: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def checked_keywords[**Arguments, Result](recipe: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Answer a misspelt keyword with the nearest valid one."""
     own = [name for name, spec in signature(recipe).parameters.items() if spec.kind != spec.VAR_KEYWORD][1:]
     known = {*own, *Common.__annotations__}
@@ -35,7 +31,7 @@ def checked_keywords(recipe: Callable[Arguments, Result]) -> Callable[Arguments,
     return checked
 
 
-def composed(method: type[Method], *args: Any, **kwargs: Any) -> Method:
+def composed[Method: SecondOrder](method: type[Method], *args: Any, **kwargs: Any) -> Method:
     """An instance of a method's class, from other parts than its default ones."""
     optimizer = method.__new__(method)
     SecondOrder.__init__(optimizer, *args, **kwargs)

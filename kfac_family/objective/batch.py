@@ -18,9 +18,9 @@ from kfac_family.objective.model import WrappedModel
 from kfac_family.objective.weighing import Chunk, Extent, is_empty, weight_of
 from kfac_layers.reductions.reading import Reduction
 
-Closure = Callable[[], Any]
-Closures = Closure | Iterable[Closure]
-Observer = Callable[[Evaluation, Accumulator], None]
+type Closure = Callable[[], Any]
+type Closures = Closure | Iterable[Closure]
+type Observer = Callable[[Evaluation, Accumulator], None]
 
 
 def as_chunks(closures: Closures) -> Iterator[Closure]:

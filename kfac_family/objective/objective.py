@@ -14,7 +14,7 @@ from kfac_family.objective.batch import Batch, Observer
 from kfac_family.objective.groups import l2_of
 from kfac_family.objective.model import WrappedModel
 
-Group = tuple[dict[str, Any], list[str]]
+type Group = tuple[dict[str, Any], list[str]]
 
 
 class Objective:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kfac_family.core.ranks import Ranks
 from kfac_layers.reductions.reading import Reduction
 
-Chunk = Sequence[Reduction]  # the summands of its loss
+type Chunk = Sequence[Reduction]  # the summands of its loss
 
 NOTHING = Reduction(0.0, 0.0)
 SAY_WHICH = """\

@@ -5,17 +5,15 @@ is shorter. So a width of `size` is a dense matrix, and a width of 1 a diagonal.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-Result = TypeVar("Result")
 
-
-def blockwise(function: Callable[..., Result], width: int | None, *tensors: Tensor) -> Result:
+def blockwise[Result](function: Callable[..., Result], width: int | None, *tensors: Tensor) -> Result:
     """Call a function with the blocks as its groups, and join the tensors that it returns. None is one whole block.
 
     Tensors (groups, size, k) are cut along their rows, and those that hold one number for each group are repeated.
@@ -37,7 +35,7 @@ def blockwise(function: Callable[..., Result], width: int | None, *tensors: Tens
     return cast(Result, pytree.tree_map(join, *results))
 
 
-def map_blocks(function: Callable[..., Result], tall: Tensor, *others: Any) -> Result:
+def map_blocks[Result](function: Callable[..., Result], tall: Tensor, *others: Any) -> Result:
     """`blockwise`, for a function whose first argument is a batch of square blocks."""
     return blockwise(lambda own, *rest: function(own[..., : own.shape[1]], *rest), tall.shape[2], tall, *others)
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-Node = Any
-Edge = tuple[Node, int]  # a node, and which result of its operation
-Seeds = Mapping[Edge, Tensor]  # stands for the sum over the edges of <seed, the edge's tensor>
+type Node = Any
+type Edge = tuple[Node, int]  # a node, and which result of its operation
+type Seeds = Mapping[Edge, Tensor]  # stands for the sum over the edges of <seed, the edge's tensor>
 
 
 class Graph:

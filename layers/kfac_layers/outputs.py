@@ -14,7 +14,7 @@ from kfac_layers.graph import Edge, Node, Seeds, dtype_of, notes_on, partials, s
 
 RETURNED = "kfac_layers.returned"
 
-Axes = tuple[int, ...]  # counted from the end
+type Axes = tuple[int, ...]  # counted from the end
 
 
 def precise(tensor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from traceback import walk_stack
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,11 +21,10 @@ from kfac_layers.use import Columns, Use
 from kfac_layers.watching.overwrites import Overwrites
 from kfac_layers.watching.unobtrusive import UnobtrusiveMode
 
-Call = Callable[..., Any]
-Handler = TypeVar("Handler", bound=Call)
-Backward = Callable[[float, bool], None]
+type Call = Callable[..., Any]
+type Backward = Callable[[float, bool], None]
 """Runs a backward pass, given a factor for the gradient and whether to keep the graph."""
-OnBackward = Callable[["Recorder", Tensor, Backward], Container[Any]]
+type OnBackward = Callable[[Recorder, Tensor, Backward], Container[Any]]
 
 SCALER_DEPTH = 11  # each enclosing recorder, and its adapter, stands between a GradScaler and this one
 
@@ -41,7 +40,7 @@ class Adapter:
 ADAPTERS: Registry[Adapter] = Registry("adapter", "kfac_family.adapters")
 
 
-def adapter(name: str, *functions: Call) -> Callable[[Handler], Handler]:
+def adapter[Handler: Call](name: str, *functions: Call) -> Callable[[Handler], Handler]:
     """Register a handler for calls of `functions`. It returns what the call would have returned."""
 
     def register(handle: Handler) -> Handler:

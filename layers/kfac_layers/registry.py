@@ -3,10 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
 from difflib import get_close_matches
 from importlib.metadata import entry_points
-from typing import TypeVar
-
-Entry = TypeVar("Entry")
-Registered = TypeVar("Registered")
 
 
 class UnknownNameError(KeyError, ValueError):
@@ -22,7 +18,7 @@ class UnknownNameError(KeyError, ValueError):
         return str(self.args[0])
 
 
-class Registry(Mapping[str, Entry]):
+class Registry[Entry](Mapping[str, Entry]):
     """A mapping from names to one kind of object. Letter case is ignored, and `_` equals `-`.
 
     Other packages add to it with `@registry.register("name")`, or with an entry point in `group`.
@@ -33,7 +29,7 @@ class Registry(Mapping[str, Entry]):
         self._entries: dict[str, Entry] = {}
         self._searched = False
 
-    def register(self, name: str) -> Callable[[Registered], Registered]:
+    def register[Registered](self, name: str) -> Callable[[Registered], Registered]:
         """Return a decorator that files its argument under `name`."""
 
         def add(entry: Registered) -> Registered:

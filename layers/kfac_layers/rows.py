@@ -19,10 +19,10 @@ ACCELERATOR_CHUNK_ELEMENTS = 2**24
 EFFICIENT_ROWS, WIDE_CHUNK_ELEMENTS = 1024, 2**23
 NARROW = 64
 
-Gradients = Mapping[Use, Tensor]
-Grams = dict[int | None, Tensor]  # by the width of their blocks
-Chunk = tuple[Sequence[Use], slice]
-Slabs = Callable[[Sequence[Use], slice], Iterator[Tensor]]
+type Gradients = Mapping[Use, Tensor]
+type Grams = dict[int | None, Tensor]  # by the width of their blocks
+type Chunk = tuple[Sequence[Use], slice]
+type Slabs = Callable[[Sequence[Use], slice], Iterator[Tensor]]
 
 
 class Rows:

@@ -9,7 +9,7 @@ from torch.autograd.graph import GradientEdge
 
 from kfac_layers.layout import Layout, Piece
 
-Reader = Callable[[slice], Tensor]
+type Reader = Callable[[slice], Tensor]
 """Given a slice of the examples, returns their values as (groups, examples, *positions, *features).
 
 A strided view is best: it is copied once, straight into the rows. One-hot inputs are read as their

@@ -19,8 +19,8 @@ from kfac_analysis.errors import InputError
 from kfac_analysis.training.methods import builder_of
 from kfac_analysis.training.naming import keywords_of
 
-Method = str | Callable[..., Optimizer] | Optimizer
-Methods = Method | Iterable[Method] | Mapping[str, Method]
+type Method = str | Callable[..., Optimizer] | Optimizer
+type Methods = Method | Iterable[Method] | Mapping[str, Method]
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,8 @@ def factor_rows(candidate: Candidate, layers: Sequence[Layer]) -> Iterator[Row]:
             dampings = side_dampings(block, candidate)
             inverses = block.rule.side_inverses() if dampings else {}
             for side, label in SIDES.items():
-                factor, row = block.rule.second_moment(side), Row()
+                factor = block.rule.second_moment(side)
+                row: Row = {}
                 if block.rule.learns and side in inverses:  # what a quasi-Newton inverse implies
                     factor = torch.linalg.inv_ex(inverses[side]).inverse - dampings[side]
                 if factor is not None and factor.shape == (*exact[side].shape[:2], 1):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kfac_analysis.reporting.estimate import Array
 
-LinearMap = Callable[[Tensor], Tensor]
+type LinearMap = Callable[[Tensor], Tensor]
 
 MAX_STEPS, FEWEST_STEPS, TOLERANCE = 200, 10, 1e-4
 

@@ -15,9 +15,9 @@ from kfac_layers import NoHessian
 HESSIAN, GGN, FISHER, EMPIRICAL = "hessian", "ggn", "fisher", "empirical"
 REFERENCES = (HESSIAN, GGN, FISHER, EMPIRICAL)
 
-Closure = Callable[[], Any]
-Closures = Closure | Iterable[Closure]
-Tensors = dict[str, Tensor]
+type Closure = Callable[[], Any]
+type Closures = Closure | Iterable[Closure]
+type Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)

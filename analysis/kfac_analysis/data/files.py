@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
-from typing import TypeVar
 from urllib.request import urlopen
 
 import torch
@@ -18,8 +17,6 @@ from filelock import FileLock
 from kfac_analysis.atomic import replacing
 from kfac_analysis.data.formats import open_uncompressed
 from kfac_analysis.errors import InputError
-
-Content = TypeVar("Content")
 
 DATA_VARIABLE = "KFAC_FAMILY_DATA"
 
@@ -34,7 +31,7 @@ class DataFile:
     other_paths: tuple[str, ...] = ()
     packed_checksum: bool = False  # the publisher gives the checksum of the compressed file instead
 
-    def load(self, data_dir: Path | None, read: Callable[[Path], Content]) -> Content:
+    def load[Content](self, data_dir: Path | None, read: Callable[[Path], Content]) -> Content:
         """Return `read(file)`."""
         path = self.locate(data_dir, read)
         try:

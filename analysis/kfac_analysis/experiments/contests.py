@@ -9,7 +9,7 @@ from kfac_analysis.experiments.findings import Finding
 from kfac_analysis.training.description import Description
 from kfac_analysis.training.settings import OBJECTIVE
 
-Objective = tuple[float, float, float]  # the values of `OBJECTIVE`; infinite for all the examples
+type Objective = tuple[float, float, float]  # the values of `OBJECTIVE`; infinite for all the examples
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from kfac_analysis.training.settings import Settings
 PLAN = "experiment.json"
 _TUNING_LOCK = ".tuning-{}.lock"
 
-Trial = tuple[dict[str, Any], Result]  # the searched values, and how they fared
+type Trial = tuple[dict[str, Any], Result]  # the searched values, and how they fared
 
 
 @dataclass(frozen=True)

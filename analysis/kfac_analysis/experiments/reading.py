@@ -27,7 +27,7 @@ _CHOICES = {"schedule": SCHEDULES, "dtype": DTYPES}
 # A closer table that gives one of a group replaces the whole group.
 _GROUPS = (BUDGETS, ("evaluate_every", "evaluate_from", "evaluations"))
 
-Entries = dict[str, Node]
+type Entries = dict[str, Node]
 
 
 @dataclass(frozen=True)

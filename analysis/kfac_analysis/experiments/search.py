@@ -16,7 +16,7 @@ from kfac_analysis.training.methods import builder_of
 from kfac_analysis.training.settings import Settings
 
 # For each setting, [low, high] on a logarithmic scale or {"choices": [...]}. "options.NAME" is one of the options.
-Space = dict[str, Any]
+type Space = dict[str, Any]
 
 SEARCHABLE = ("lr", "damping", "momentum", "weight_decay", "warmup", "schedule")
 DEFAULT_REACH = {"lr": (1 / 30, 30.0), "damping": (1 / 30, 3.0)}

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtrit
 
-Array = NDArray[np.float64]
+type Array = NDArray[np.float64]
 
 
 class Estimate(NamedTuple):

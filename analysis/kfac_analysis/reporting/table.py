@@ -15,7 +15,7 @@ from rich.cells import cell_len
 from kfac_analysis.atomic import write_text
 from kfac_analysis.reporting.estimate import Estimate
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

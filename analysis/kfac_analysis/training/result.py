@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kfac_analysis.training.settings import Settings
 
-Row = dict[str, float]
+type Row = dict[str, float]
 
 LOSSES = ("train_loss", "held_out_loss")
 

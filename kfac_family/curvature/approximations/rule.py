@@ -19,7 +19,7 @@ from kfac_layers.blockwise import to_dense
 INPUTS, OUTPUTS, EXAMPLES = "inputs", "outputs", "example count"
 DIAGONALS = {INPUTS: "diagonal of A", OUTPUTS: "diagonal of G"}
 
-Inverses = Any  # tensors, in dicts or tuples
+type Inverses = Any  # tensors, in dicts or tuples
 
 
 class Move(NamedTuple):

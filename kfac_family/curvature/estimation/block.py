@@ -14,7 +14,7 @@ from kfac_layers.blockwise import subdivided
 
 APPLYING = frozenset({"apply", "solve"})  # the methods that a product goes through
 
-Widths = dict[str, int]  # of the diagonal blocks of each side
+type Widths = dict[str, int]  # of the diagonal blocks of each side
 
 
 def sizes_of(layout: Layout) -> Widths:

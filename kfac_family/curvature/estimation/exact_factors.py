@@ -25,7 +25,7 @@ from kfac_layers import Layout, Use
 PRODUCTS_AT_ONCE = 64
 ESTIMATED = "estimated"
 
-Product = Callable[[Vector], Vector]
+type Product = Callable[[Vector], Vector]
 
 
 def exact_factors(

@@ -26,9 +26,9 @@ from kfac_family.curvature.estimation.whole import as_curvature
 from kfac_family.objective.batch import Closure, Closures, as_chunks
 from kfac_layers import Layout, Rows, Sample
 
-Data = Closures | Iterable[Any]
-Loss = Callable[[Any], Any]
-Fitted = dict[Layout, BlockFactors]
+type Data = Closures | Iterable[Any]
+type Loss = Callable[[Any], Any]
+type Fitted = dict[Layout, BlockFactors]
 
 CHANGED_USE = """\
 A later chunk used {} in another way than an earlier one, so its factors must start again, and an iterator can be \

@@ -20,7 +20,7 @@ from kfac_layers import Layout, Sample
 REMAINING_LOSS = "remaining loss"
 BATCH_ROWS = "batch rows"  # the owner, in an accumulator, of each layer's number of rows
 
-Statistics = dict[Hashable, Sums]  # by each block's layout, and under LOSS
+type Statistics = dict[Hashable, Sums]  # by each block's layout, and under LOSS
 
 
 def remaining_loss(statistics: Statistics) -> Tensor | None:

@@ -15,7 +15,7 @@ from kfac_layers.outputs import Outputs
 
 ROWS_AT_ONCE = 256
 
-Results = Mapping[str, Tensor | Outputs]
+type Results = Mapping[str, Tensor | Outputs]
 
 
 def differentiate(outputs: Results, inputs: Vector, block: Vector, create_graph: bool = False) -> Vector:

@@ -31,7 +31,7 @@ MAX_STORED_BYTES = 2**31
 # Up to this many numbers, two products with the stored Jacobian beat two passes over the graph.
 FAST_STORED_ELEMENTS = 2**20
 
-Middle = tuple[Outputs, Callable[[Tensor], Tensor]]  # some outputs, and a matrix that acts on them
+type Middle = tuple[Outputs, Callable[[Tensor], Tensor]]  # some outputs, and a matrix that acts on them
 
 
 class HessianOperator(CurvatureOperator):

@@ -9,7 +9,7 @@ from torch import Tensor
 from kfac_layers.terms.hessians import Categorical, OutputHessian
 
 Uniform = Callable[[Sequence[int]], Tensor]
-Footprint = Callable[[OutputHessian, Tensor], list[Tensor]]
+type Footprint = Callable[[OutputHessian, Tensor], list[Tensor]]
 
 
 def uniform_source(like: Tensor, *seeds: int) -> Uniform:

@@ -12,7 +12,7 @@ from torch import Tensor
 from kfac_layers.recorder import Call, Recorder, adapter
 from kfac_layers.use import Columns, bias_columns
 
-PerAxis = int | Sequence[int]
+type PerAxis = int | Sequence[int]
 
 
 @dataclass(frozen=True)

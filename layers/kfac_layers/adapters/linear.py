@@ -11,7 +11,7 @@ from torch import Tensor
 from kfac_layers.recorder import Call, Recorder, adapter
 from kfac_layers.use import Columns, bias_columns
 
-Arrange = Callable[[Tensor], Tensor]
+type Arrange = Callable[[Tensor], Tensor]
 
 
 def examples_first(recorder: Recorder, input: Tensor) -> Arrange:

@@ -16,7 +16,7 @@ from kfac_layers.outputs import precise
 from kfac_layers.recorder import Call, Recorder, adapter
 from kfac_layers.use import Columns
 
-Normalise = Callable[[Tensor], Tensor]
+type Normalise = Callable[[Tensor], Tensor]
 
 
 @adapter("batch-norm", F.batch_norm)

@@ -11,8 +11,8 @@ from torch import Tensor
 from kfac_layers.recorder import Recorder
 from kfac_layers.use import Columns, Reader, bias_columns
 
-State = tuple[Tensor, ...]  # (h,), or (h, c)
-Step = Callable[[State], State]
+type State = tuple[Tensor, ...]  # (h,), or (h, c)
+type Step = Callable[[State], State]
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Sequences:
         return vector.expand(self.steps * self.examples, -1)
 
 
-Recurrence = Callable[[Sequences, Tensor, Weights], Step]
+type Recurrence = Callable[[Sequences, Tensor, Weights], Step]
 """Given a layer's whole input, returns the function that advances its state by one time step."""
 
 

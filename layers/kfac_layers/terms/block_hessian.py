@@ -16,7 +16,7 @@ NO_SECOND_DERIVATIVE = re.compile("derivative for .* is not implemented|differen
 # Ways to see the outputs as rows: by element, last axis, channel, example, first axis, and as a whole.
 ROW_AXES = (slice(0), slice(-1, None), slice(1, 2), slice(1, None), slice(1), slice(None))
 
-Product = Callable[[Tensor], Tensor]
+type Product = Callable[[Tensor], Tensor]
 
 
 class NoHessian(ValueError, NotImplementedError):

@@ -12,7 +12,7 @@ from kfac_layers.terms.hessians import OutputHessian
 
 CLOSED_FORM = "closed form"
 
-Vectors = Sequence[tuple[Outputs, Tensor]]
+type Vectors = Sequence[tuple[Outputs, Tensor]]
 
 
 @dataclass(frozen=True)

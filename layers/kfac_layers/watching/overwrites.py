@@ -5,19 +5,17 @@ Autograd forbids such a write only where it has saved the tensor itself, and not
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-Owner = TypeVar("Owner")
 
 
 class Overwrites:
     def __init__(self) -> None:
         self._waiting = weakref.WeakKeyDictionary[Any, list[tuple[weakref.ref[Any], Callable[[Any], None]]]]()
 
-    def watch(self, values: Iterable[Any], owners: Sequence[Owner], rescue: Callable[[Owner], None]) -> None:
+    def watch[Owner](self, values: Iterable[Any], owners: Sequence[Owner], rescue: Callable[[Owner], None]) -> None:
         """Call `rescue` for each owner that still lives, before the first write to any tensor among the values."""
         for storage in _storages(values):
             self._waiting.setdefault(storage, []).extend((weakref.ref(owner), rescue) for owner in owners)

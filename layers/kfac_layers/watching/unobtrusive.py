@@ -22,7 +22,7 @@ from kfac_layers.matmul_setting import multiplying_with, reduced_setting
 from kfac_layers.outputs import note_returned
 from kfac_layers.watching.bystanders import Bystanders
 
-Call = Callable[..., Any]
+type Call = Callable[..., Any]
 
 
 class UnobtrusiveMode(TorchFunctionMode, ABC):
