@@ -63,9 +63,9 @@ def heat_maps(
     rows = ceil(len(pictures) / columns)
     figure, axes = panels(rows, columns, 0.6 + rows * (PAGE_WIDTH - 1.05) / columns)
     colours, norm = colormaps["magma_r"].with_extremes(under="white"), LogNorm(top / 10**DECADES, top)
-    edges = np.array([0, *accumulate(len(layer.index) for layer in layers)])
-    named = np.flatnonzero(np.diff(edges) >= edges[-1] / 25)
-    middles, names = (edges[named] + edges[named + 1]) / 2, [layers[index].name for index in named.tolist()]
+    edges = [0, *accumulate(len(layer.index) for layer in layers)]
+    named = [index for index, layer in enumerate(layers) if len(layer.index) >= edges[-1] / 25]
+    middles, names = [(edges[at] + edges[at + 1]) / 2 for at in named], [layers[at].name for at in named]
     for index, (panel, (title, values)) in enumerate(zip(axes, pictures, strict=False)):
         image = panel.imshow(values + top / 1e9, colours, norm, extent=(0, edges[-1], edges[-1], 0))
         for edge in edges[1:-1]:

@@ -71,7 +71,7 @@ class KroneckerOperator(SymmetricOperator):
         """The product with a vector (size,) or a block of columns (size, k), differentiable with respect to them."""
         other = torch.as_tensor(other, device=self.device)
         if other.requires_grad:
-            return _Product.apply(other, self)  # type: ignore[no-untyped-call, no-any-return]
+            return _Product.apply(other, self)  # type: ignore[no-any-return]
         return super().__matmul__(other)
 
     def power(self, exponent: float, damping: float | Tensor = 0.0) -> Self:
