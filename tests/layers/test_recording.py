@@ -283,8 +283,8 @@ def test_what_other_weights_or_a_penalty_made_beforehand_is_welcome():
 def test_torch_is_left_as_it_was_when_blocks_end_out_of_order():
     def replaceable():
         modules = nn.modules.module
-        generator = torch.utils.checkpoint._checkpoint_without_reentrant_generator
-        return torch.overrides.has_torch_function, generator, modules.BackwardHook, modules._has_any_global_hook()
+        functions = [value for value in vars(torch.utils.checkpoint).values() if callable(value)]
+        return torch.overrides.has_torch_function, functions, modules.BackwardHook, modules._has_any_global_hook()
 
     (model, x, y), before = oracles.classification(), replaceable()
     first, second = kf.KFAC(model[0]), kf.KFAC(model[2], strict=True)

@@ -77,7 +77,7 @@ class _Replacements:
                 (modules, "BackwardHook", _noted_hook),
                 (torch.overrides, "has_torch_function", _is_overridden),
                 (F, "handle_torch_function", _hand_over),
-                (checkpoint, "_checkpoint_without_reentrant_generator", _checkpoint),
+                (checkpoint, *_CHECKPOINT),
             ):
                 stack.callback(setattr, owner, name, original := getattr(owner, name))
                 setattr(owner, name, partial(replacement, original))
@@ -103,7 +103,7 @@ def _is_overridden(original: Call, tensors: Any) -> Any:
 
 
 def _hand_over(original: Call, function: Call, /, *args: Any, **options: Any) -> Any:
-    if function is F.l1_loss:  # torch 2.11 to 2.13 leave out its weight when they hand it to a mode
+    if function is F.l1_loss:  # torch leaves out its weight when it hands it to a mode
         options["weight"] = sys._getframe(1).f_locals["weight"]
     return original(function, *args, **options)
 
@@ -115,10 +115,27 @@ def _noted_hook(original: Call, *arguments: Any) -> Any:
     return hook
 
 
-def _checkpoint(original: Call, function: Call, preserve: bool, contexts: Call, /, *rest: Any, **options: Any) -> Any:
+def _checkpoint(original: Call, function: Call, /, *rest: Any, context_fn: Call, **options: Any) -> Any:
+    function, context_fn = _recomputed_alike(function, context_fn)
+    return original(function, *rest, context_fn=context_fn, **options)
+
+
+def _positional_checkpoint(
+    original: Call, function: Call, preserve: bool, contexts: Call, /, *rest: Any, **options: Any
+) -> Any:
+    function, contexts = _recomputed_alike(function, contexts)
+    return original(function, preserve, contexts, *rest, **options)
+
+
+_CHECKPOINT: tuple[str, Call] = ("_checkpoint_without_reentrant_generator_impl", _checkpoint)
+if not hasattr(checkpoint, _CHECKPOINT[0]):  # as in the torch 2.11 of GPU images
+    _CHECKPOINT = ("_checkpoint_without_reentrant_generator", _positional_checkpoint)
+
+
+def _recomputed_alike(function: Call, contexts: Call) -> tuple[Call, Call]:
     """The recomputation must save the same tensors in the same order, or the gradient is wrong without a word."""
     if not (active := _active()):
-        return original(function, preserve, contexts, *rest, **options)
+        return function, contexts
     twins, setting = [mode.twin() for mode in active], reduced_setting()
     for mode in active:
         mode.recomputes = True
@@ -136,5 +153,4 @@ def _checkpoint(original: Call, function: Call, preserve: bool, contexts: Call, 
         selective = isinstance(first, checkpoint._CachingTorchDispatchMode)
         return (nullcontext(), nullcontext()) if selective else (first, second)
 
-    is_plain = contexts is checkpoint.noop_context_fn
-    return original(again, preserve, contexts if is_plain else unselective, *rest, **options)
+    return again, contexts if contexts is checkpoint.noop_context_fn else unselective
