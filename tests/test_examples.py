@@ -105,6 +105,6 @@ opt = kf.METHODS[{name!r}](model)
 losses = [opt.step(lambda: torch.nn.functional.mse_loss(model(x), x)) for _ in range(10)]
 print(float(losses[-1] / losses[0]))
 """
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
     assert name not in kf.METHODS
     assert float(subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)) < 1e-4
