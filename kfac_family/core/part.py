@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from enum import Flag, auto
-from inspect import signature
 from itertools import zip_longest
 from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
 from kfac_layers import UnknownNameError
+from kfac_layers.signatures import signature
 
 KIND = "__part__"
 _PLAIN = frozenset({bool, int, float, str, type(None), Tensor})

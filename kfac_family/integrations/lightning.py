@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
-from inspect import signature
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from kfac_family.optimizer import SecondOrder
+from kfac_layers.signatures import signature
 
 
 class SecondOrderCallback(Callback):

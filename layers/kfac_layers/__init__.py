@@ -7,6 +7,7 @@ from kfac_layers.layout import Layout, Piece
 from kfac_layers.recorder import ADAPTERS, Recorder, adapter
 from kfac_layers.registry import Registry, UnknownNameError, canonical
 from kfac_layers.rows import Rows, Sample
+from kfac_layers.signatures import signature
 from kfac_layers.terms.block_hessian import NoHessian
 from kfac_layers.use import Columns, Use
 
@@ -27,4 +28,5 @@ __all__ = [
     "canonical",
     "losses",
     "mark_loss",
+    "signature",
 ]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass
-from inspect import signature
 from itertools import cycle, islice
 from typing import Any
 
@@ -18,6 +17,7 @@ from kfac_analysis.comparison.site import Closure, Site
 from kfac_analysis.errors import InputError
 from kfac_analysis.training.methods import builder_of
 from kfac_analysis.training.naming import keywords_of
+from kfac_layers import signature
 
 type Method = str | Callable[..., Optimizer] | Optimizer
 type Methods = Method | Iterable[Method] | Mapping[str, Method]

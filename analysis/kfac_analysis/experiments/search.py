@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from inspect import signature
 from numbers import Real
 from typing import Any
 
@@ -14,6 +13,7 @@ from kfac_analysis.experiments.options import checked_value, keyword_entries, wi
 from kfac_analysis.training import baselines
 from kfac_analysis.training.methods import builder_of
 from kfac_analysis.training.settings import Settings
+from kfac_layers import signature
 
 # For each setting, [low, high] on a logarithmic scale or {"choices": [...]}. "options.NAME" is one of the options.
 type Space = dict[str, Any]

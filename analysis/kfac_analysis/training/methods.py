@@ -1,7 +1,7 @@
 """From a run's settings to its optimizer."""
 
 from collections.abc import Callable
-from inspect import Parameter, isclass, signature
+from inspect import Parameter, isclass
 from typing import Any
 
 from torch import nn
@@ -14,7 +14,7 @@ from kfac_analysis.training.naming import imported, is_built_in, is_import_path,
 from kfac_analysis.training.penalty import Penalty
 from kfac_analysis.training.settings import Settings
 from kfac_family import METHODS as METHODS
-from kfac_layers import UnknownNameError, canonical
+from kfac_layers import UnknownNameError, canonical, signature
 
 NEWTON_SHARE = 0.05
 # Not in the registry, where every entry can be built from a model alone.

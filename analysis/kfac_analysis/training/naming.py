@@ -7,13 +7,12 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from difflib import get_close_matches
-from inspect import signature
 from typing import Any, Unpack, get_args, get_origin
 
 import kfac_family as kf
 from kfac_analysis.errors import InputError
 from kfac_analysis.training.baselines import PASSED_TO
-from kfac_layers import UnknownNameError, canonical
+from kfac_layers import UnknownNameError, canonical, signature
 
 PART = "part"
 

@@ -4,7 +4,6 @@ import math
 import sys
 import time
 from dataclasses import replace
-from inspect import signature
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
@@ -23,7 +22,7 @@ from kfac_analysis.training.rehearsal import rehearse
 from kfac_analysis.training.result import RAISED, Result, Row
 from kfac_analysis.training.settings import BUDGETS, DEFAULT_EPOCHS, DEFAULT_METHOD, DEFAULT_PROBLEM, Settings
 from kfac_analysis.training.trainer import DivergenceError, Trainer, own_random_numbers
-from kfac_layers import canonical
+from kfac_layers import canonical, signature
 
 # Between checkpoints pass at least this many seconds, and this many times what the last one took.
 CHECKPOINT_SECONDS = 2.0
