@@ -33,7 +33,7 @@ from kfac_family.curvature.exact.matrix_free import CurvatureOperator
 from kfac_family.curvature.exact.operators import empirical_fisher, fisher, ggn, hessian
 from kfac_family.curvature.exact.probes import Uniform
 from kfac_family.damping.pairs import DoubleDamping, Powell, PowellLM, Repair, SecantPair, TowardsIdentity, Undamped
-from kfac_family.damping.policies import Constant, LevenbergMarquardt, Policy, Proposal, Relaxing, Scheduled
+from kfac_family.damping.policies import Balanced, Constant, LevenbergMarquardt, Policy, Proposal, Relaxing, Scheduled
 from kfac_family.damping.splits import Damping, Sizes, Split, SquareRoot, TraceRatio, Undivided
 from kfac_family.engine.recipe import Recipe
 from kfac_family.methods.ekfac import EKFAC
@@ -51,7 +51,17 @@ from kfac_family.objective.loss_terms import LossTerms
 from kfac_family.objective.traceless import loss_and_gradient, undoing
 from kfac_family.optimizer import SecondOrder
 from kfac_family.steps.bounds import ChangeLimit, NormConstraint, TrustRegion
-from kfac_family.steps.rules import Averaging, Backtracking, Grafting, Momentum, Nesterov, QuadraticModel, StepRule
+from kfac_family.steps.polyak import Polyak
+from kfac_family.steps.rules import (
+    Averaging,
+    Backtracking,
+    Grafting,
+    Masking,
+    Momentum,
+    Nesterov,
+    QuadraticModel,
+    StepRule,
+)
 from kfac_family.steps.solvers import ConjugateGradient, Direct, Solver
 from kfac_family.steps.step import Step
 from kfac_layers import ADAPTERS, Columns, Layout, Piece, Rows, Sample, Use, adapter, mark_loss
@@ -61,7 +71,7 @@ from kfac_layers.terms.hessians import OutputHessian
 
 __version__ = "0.1.0"
 
-DEFAULTS_VERSION: int = 1
+DEFAULTS_VERSION: int = 2
 """Rises whenever a default of a built-in method changes. Stored runs record it."""
 
 __all__ = [
@@ -84,6 +94,7 @@ __all__ = [
     "AdamEigenbasis",
     "Averaging",
     "Backtracking",
+    "Balanced",
     "Block",
     "BlockFactors",
     "Blocks",
@@ -121,6 +132,7 @@ __all__ = [
     "LevenbergMarquardt",
     "LongSeries",
     "LossTerms",
+    "Masking",
     "MomentFactor",
     "Momentum",
     "Move",
@@ -137,6 +149,7 @@ __all__ = [
     "Part",
     "Piece",
     "Policy",
+    "Polyak",
     "Powell",
     "PowellLM",
     "Preconditioner",

@@ -42,6 +42,7 @@ class SecondOrder(torch.optim.Optimizer):
         damping: Lambda, as a number or a policy.
         solver: From the gradient to a direction; the estimator's own inverse by default.
         steps: Step rules, applied in order.
+        total_steps: The length of the run, if it is known. The rate then warms up and decays, under any scheduler.
         weight_decay: The coefficient of an L2 term, `weight_decay / 2 * |w|^2`, in the objective.
         decoupled_weight_decay: Multiply the weights by `1 - lr * weight_decay` instead.
         params: Parameters or parameter groups, if not all of the model's.
@@ -58,6 +59,7 @@ class SecondOrder(torch.optim.Optimizer):
         damping: float | Policy,
         solver: Solver | None = None,
         steps: Sequence[StepRule] = (),
+        total_steps: int | None = None,
         weight_decay: float = 0.0,
         decoupled_weight_decay: bool = False,
         params: Parameters | None = None,
@@ -71,6 +73,7 @@ class SecondOrder(torch.optim.Optimizer):
         self._runner = ClosureRunner(type(self).__name__, self.wrapped, self.recipe)
         self._transaction, self._strict, self._seed = Transaction(self.recipe), strict, seed
         defaults = {"lr": lr, "weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
+        defaults["total_steps"] = total_steps
         for rule in self.recipe.rules:
             defaults |= rule.group_defaults()
         check_group(defaults, defaults)
@@ -137,7 +140,7 @@ class SecondOrder(torch.optim.Optimizer):
     def _choose_damping(self, due: list[Block], loss_gradient: Vector, like: Tensor) -> Tensor:
         recipe, policy, preconditioner = self.recipe, self.recipe.damping, self.preconditioner
         if preconditioner is not None and policy.relative and due:
-            recipe.damping_unit = preconditioner.typical_eigenvalue(loss_gradient)
+            recipe.damping_unit = preconditioner.typical_eigenvalue(loss_gradient) * policy.saturation
         if not all(block.rule.cheap for block in due):  # or it would change again before it took effect
             policy.prepare()
         unit = recipe.damping_unit if policy.relative else None
@@ -174,7 +177,7 @@ class SecondOrder(torch.optim.Optimizer):
                 `rule`; or any of its rule's, such as `inputs`, `outputs` or `split`. `steps` may also map the class
                 of a step rule to the rule that takes its place, or to None.
         """
-        common = {name: self.defaults[name] for name in ("lr", "weight_decay", "decoupled_weight_decay")}
+        common = {name: self.defaults[name] for name in ("lr", "total_steps", "weight_decay", "decoupled_weight_decay")}
         choices = self.recipe.choices.replace(**changes)._asdict()
         groups = [group | {"params": list(group["params"])} for group in self._groups_as_given]
         model = self.wrapped.given
@@ -254,6 +257,9 @@ class SecondOrder(torch.optim.Optimizer):
             if isinstance(error, KeyError):
                 raise CheckpointError(f"The checkpoint is incomplete: it lacks {error}.") from error
             raise
+        for group, earlier in zip(self.param_groups, before[1], strict=True):
+            if group.get("total_steps") is None:  # a run that began without an end may be given one
+                group["total_steps"] = earlier["total_steps"]
         self._runner.take_recording()
         self._transaction.failures = 0
 

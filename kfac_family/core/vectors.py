@@ -24,7 +24,27 @@ def dot(left: Vector, right: Vector) -> Tensor:
     sides = list(left.values()), [right[name] for name in left]
     if _many_and_small(sides[0]):
         return torch.dot(*map(_flatten_dense_tensors, sides))
-    return torch.stack([one.flatten().dot(other.flatten()) for one, other in zip(*sides, strict=True)]).sum()
+    return dots(left, right).sum()
+
+
+def dots(left: Vector, right: Vector) -> Tensor:
+    """One inner product for each tensor of `left`."""
+    sides = list(left.values()), [right[name] for name in left]
+    if sides[0][0].is_cpu or not _many_and_small(sides[0]):
+        return torch.stack([one.flatten().dot(other.flatten()) for one, other in zip(*sides, strict=True)])
+    products: dict[int, Tensor] = {}
+    for group in _by_shape(sides[0]).values():
+        stacks = (torch.stack([side[index] for index in group]).view(len(group), -1) for side in sides)
+        products |= zip(group, torch.linalg.vecdot(*stacks).unbind(), strict=True)
+    return torch.stack([products[index] for index in range(len(left))])
+
+
+def _by_shape(tensors: Sequence[Tensor]) -> dict[torch.Size, list[int]]:
+    """Where an accelerator has no fused kernel, tensors of one shape go together."""
+    alike: dict[torch.Size, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        alike.setdefault(tensor.shape, []).append(index)
+    return alike
 
 
 def _many_and_small(tensors: Sequence[Tensor]) -> bool:
@@ -35,13 +55,18 @@ def _many_and_small(tensors: Sequence[Tensor]) -> bool:
 def scaled(vector: Vector, factor: Tensor | float) -> Vector:
     tensors = list(vector.values())
     if tensors[0].is_cpu and not isinstance(factor, Tensor):  # or the number is converted again for each tensor
-        factor = _on_cpu(factor, tensors[0].dtype)
+        factor = constants(factor, tensors[0])
     return dict(zip(vector, torch._foreach_mul(tensors, factor), strict=True))
 
 
+def constants(numbers: float | tuple[float, ...], like: Tensor) -> Tensor:
+    """The numbers as a tensor that must not be changed. It is not made, or sent to a device, again for each step."""
+    return _constants(numbers, like.dtype, like.device)
+
+
 @lru_cache(maxsize=16)
-def _on_cpu(number: float, dtype: torch.dtype) -> Tensor:
-    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+def _constants(numbers: float | tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(numbers, dtype=dtype, device=device)
 
 
 def scaled_each(vector: Vector, factors: Tensor) -> Vector:
@@ -49,12 +74,8 @@ def scaled_each(vector: Vector, factors: Tensor) -> Vector:
     tensors, scales = list(vector.values()), factors.unbind()
     if factors.is_cpu or not _many_and_small(tensors):
         return dict(zip(vector, torch._foreach_mul(tensors, scales), strict=True))
-    # An accelerator has no fused kernel for that, so tensors of one shape go together.
-    alike: dict[torch.Size, list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        alike.setdefault(tensor.shape, []).append(index)
     products: dict[int, Tensor] = {}
-    for shape, group in alike.items():
+    for shape, group in _by_shape(tensors).items():
         stacked, column = (torch.stack([each[index] for index in group]) for each in (tensors, scales))
         products |= zip(group, stacked.mul_(column.view(-1, *[1] * len(shape))).unbind(), strict=True)
     return {name: products[index] for index, name in enumerate(vector)}

@@ -28,6 +28,7 @@ class Proposal(Protocol):
     direction: Vector
     update: Vector | None
     diagnostics: dict[str, Any]
+    output_curvature: Tensor | None
 
     def objective(self) -> float: ...
     def change(self, update: Vector) -> float: ...
@@ -45,6 +46,7 @@ class Policy(Part):
     """
 
     input_share: Tensor | float = 1.0  # of lambda, for the input side of a Kronecker product
+    saturation: Tensor | float = 1.0  # multiplies the typical eigenvalue, if it is `relative`
 
     def __init__(self, value: float, relative: bool = False) -> None:
         self.value, self.relative = settings.positive("damping", value), relative
@@ -59,6 +61,54 @@ class Policy(Part):
 @DAMPING.register("constant")
 class Constant(Policy):
     """A fixed value."""
+
+
+@DAMPING.register("balanced")
+class Balanced(Policy):
+    """`value` typical eigenvalues, but more where the loss has saturated, and less where lambda holds the step back.
+
+    A softmax that is sure of itself has no curvature. Lambda does not follow it down, or the weights would grow without
+    end: it is multiplied by the run's mean of the loss's curvature at the outputs, over its recent mean.
+
+    A few large eigenvalues, as from one input in other units, can make lambda hide all the other directions. So the
+    input sides get a share of it, which falls until the predicted decrease is `decrease` times p h. `Polyak` reports
+    both. The output sides keep theirs, or rounding would drive a softmax's logits along their common offset.
+
+    Args:
+        value: Lambda, in typical eigenvalues.
+        decrease: The predicted decrease of a step of length 1, under which the input sides get less. None gives all.
+        decay: Of the recent mean, for each measurement. None lets lambda follow the curvature down.
+    """
+
+    LEAST_SHARE = 1e-12
+
+    consults: ClassVar[Mapping[str, bool]] = {PREDICTED_DECREASE: False, DECAY_EXPONENT: False}
+
+    input_share: Tensor | float = saved("input share", 1.0)
+    saturation: Tensor | float = saved("saturation", 1.0)
+    measurements: int = saved("measurements", 0)
+    curvatures: tuple[Tensor, Tensor] | None = saved("output curvatures")  # the run's mean and the recent one
+    reported: tuple[Tensor, Tensor] | None = saved("reported")  # the predicted decrease over h, and p
+
+    def __init__(self, value: float = 0.02, decrease: float | None = 20.0, decay: float | None = 0.8) -> None:
+        super().__init__(value, relative=True)
+        self.decrease = None if decrease is None else settings.positive("decrease", decrease)
+        self.decay = None if decay is None else settings.fraction("decay", decay)
+
+    def adapt(self, step: Proposal) -> None:
+        if len(reports := step.reports_for(self)) == len(self.consults):
+            self.reported = reports[PREDICTED_DECREASE], reports[DECAY_EXPONENT]
+        if (new := step.output_curvature) is not None and self.decay is not None:
+            self.measurements += 1
+            mean, recent = self.curvatures or (new, new)
+            mean, recent = self.curvatures = mean.lerp(new, 1 / self.measurements), new.lerp(recent, self.decay)
+            self.saturation = (mean / recent).nan_to_num_(1.0).clamp_(1, 1 / self.LEAST_SHARE)
+
+    def prepare(self) -> None:
+        if self.reported is not None and self.decrease is not None:
+            decrease, exponent = self.reported
+            factor = (decrease * self.saturation / (self.decrease * exponent)).nan_to_num_(1.0)
+            self.input_share = factor.mul_(self.input_share).clamp_(self.LEAST_SHARE, 1)
 
 
 @DAMPING.register("relaxing")

@@ -35,11 +35,12 @@ class Damping(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """The mean eigenvalue of each side, (groups, 1, 1), and the positions for each example of a convolution."""
+    """The mean eigenvalue of each side, (groups, 1, 1), a convolution's positions, and inputs per row."""
 
     inputs: Tensor
     outputs: Tensor
     positions: Tensor | float
+    inputs_per_row: Tensor | None = None  # of a batch; None for a block that has no rows
 
 
 class Split(Part, ABC, groupwise=True):
@@ -74,16 +75,22 @@ class TraceRatio(Split, groupwise=True):
 
     As published, pi is 1 where a side has no curvature. With `continuous`, such a block gets nearly lambda I, the
     limit of a small one: pi = 1 would freeze a layer with large inputs under a saturated softmax.
+
+    With `by_rows`, an input side that is k times as wide as a batch has rows gets k times the damping. The batch lies
+    in directions with k times the mean eigenvalue, and the factor may have seen nothing of them, as with a rare word.
     """
 
-    def __init__(self, continuous: bool = False) -> None:
-        self.continuous = continuous
+    def __init__(self, continuous: bool = False, by_rows: bool = False) -> None:
+        self.continuous, self.by_rows = continuous, by_rows
 
     def divide(self, damping: Damping, sizes: Sizes) -> tuple[Tensor, Tensor]:
         if self.continuous:
             sizes = sizes._replace(outputs=sizes.outputs.clamp(min=NEGLIGIBLE * damping.total / sizes.inputs))
         pi = torch.where((sizes.inputs > 0) & (sizes.outputs > 0), sizes.inputs.sqrt() / sizes.outputs.sqrt(), 1.0)
-        return (damping.value * damping.input_share + damping.l2).sqrt() * pi, damping.total.sqrt() / pi
+        on_inputs = (damping.value * damping.input_share + damping.l2).sqrt() * pi
+        if self.by_rows and sizes.inputs_per_row is not None:
+            on_inputs = on_inputs * sizes.inputs_per_row.clamp(min=1)
+        return on_inputs, damping.total.sqrt() / pi
 
     def output_unit(self, output_damping: Tensor, sizes: Sizes) -> Tensor | float:
         return sizes.outputs + output_damping

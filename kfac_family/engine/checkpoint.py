@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from kfac_family.core.part import CheckpointError
-from kfac_family.engine.migrations import from_version_1
+from kfac_family.engine.migrations import from_version_1, restore_earlier_parts
 from kfac_family.engine.packing import pack, unpack
 from kfac_family.engine.runner import ClosureRunner
 
@@ -67,6 +67,7 @@ def load_from(state_dict: dict[str, Any], runner: ClosureRunner) -> dict[str, An
 
     _refuse_misfit(stored, runner)
     try:
+        restore_earlier_parts(runner.recipe, stored["recipe"])
         runner.recipe.load(stored["recipe"], place)
     except CheckpointError as error:
         raise CheckpointError(f"{error} It was saved by {stored['method']}, and this is {runner.method}.") from None

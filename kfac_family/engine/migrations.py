@@ -4,6 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from kfac_family.core.part import KIND, Part
+from kfac_family.damping.policies import Balanced, Relaxing
+from kfac_family.engine.recipe import Recipe
+from kfac_family.steps.bounds import TrustRegion
+from kfac_family.steps.polyak import Polyak
+from kfac_family.steps.rules import Masking, Momentum, Nesterov
 from kfac_layers import Layout
 
 # By the class that version 1 saved, or any that it derives from: each attribute's name now, or None if it has gone.
@@ -41,6 +46,7 @@ INNER_IN_1 = {
     ("Block", "awaited"): "block",
     ("Progress", "squared_weights"): "decay fit",
 }
+DEFAULT_IN_1: dict[type[Part], type[Part]] = {Balanced: Relaxing, Nesterov: Momentum, Polyak: TrustRegion}
 COUNTS_IN_2 = {"rows": "row count", "examples": "example count"}
 
 
@@ -63,8 +69,10 @@ def from_version_1(recipe: dict[str, Any]) -> dict[str, Any]:
         state = {new: each for name, each in inner.items() if (new := renamed.get(name, name))}
         if "LevenbergMarquardt" in lineage:
             state |= {"means": (0.0,) * 5, "was relative": False}
+        if "TraceRatio" in lineage:
+            state["by_rows"] = False
         if kind == "recipe":
-            state["rounding residuals"] = {}
+            state |= {"rounding residuals": {}, "began in format": 1}
             state["damping unit"] = state["preconditioner"] and state["preconditioner"]["state"].pop("unit")
         elif kind == "preconditioner":
             state["damping"] = None
@@ -80,6 +88,21 @@ def from_version_1(recipe: dict[str, Any]) -> dict[str, Any]:
         return {KIND: kind, "settings": {}, "state": state}
 
     return converted(recipe)  # type: ignore[no-any-return]
+
+
+def restore_earlier_parts(recipe: Recipe, stored: Mapping[str, Any]) -> None:
+    """A run that began in format 1 goes on with the parts that were then the defaults, whose state it holds."""
+    values = stored["settings"] | stored["state"]
+    if values["began in format"] != 1:
+        return
+    kinds = {each[KIND] for each in (values["damping"], *values["rules"])}
+
+    def earlier(part: Any) -> Any:
+        kind = DEFAULT_IN_1.get(type(part))
+        return kind() if kind is not None and kind.__name__ in kinds else part
+
+    recipe.damping = earlier(recipe.damping)
+    recipe.rules = [earlier(rule) for rule in recipe.rules if type(rule) is not Masking]
 
 
 def _keep_structure(blocks: dict[str, Any]) -> None:

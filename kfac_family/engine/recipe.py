@@ -57,6 +57,7 @@ class Recipe(Part, saved_as="recipe"):
     steps: int = saved("steps", 0)  # how many have been taken
     damping_unit: Tensor | None = saved("damping unit")  # the typical eigenvalue, if the policy is relative
     residuals: Vector = saved("rounding residuals", {})  # of the weights that have 16 bits
+    began_in_format: int | None = saved("began in format")  # of the checkpoint that it came from, if an earlier one
 
     def __init__(self, model: WrappedModel, choices: Choices, strict: bool, seed: int) -> None:
         self.damping = deepcopy(as_policy(choices.damping))

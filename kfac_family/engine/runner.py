@@ -10,11 +10,12 @@ from torch import Tensor
 
 from kfac_family.core.accumulator import Accumulator
 from kfac_family.core.part import Need
-from kfac_family.curvature.estimation.measurement import Statistics, remaining_loss
+from kfac_family.curvature.estimation.measurement import Statistics
 from kfac_family.engine import wrappers
 from kfac_family.engine.recipe import Recipe
 from kfac_family.engine.recording import Plan, Recording
 from kfac_family.objective.batch import Batch, Closure, Closures, as_chunks
+from kfac_family.objective.groups import scheduled
 from kfac_family.objective.model import WrappedModel
 from kfac_family.steps.step import Step
 
@@ -65,9 +66,9 @@ class ClosureRunner:
             undo.append(buffers := wrapped.buffers.save())
             loss, batch, curvature, statistics = self._evaluate(closure, subsample, buffers)
         with torch.no_grad():
-            named = [*zip(groups, self.names, strict=True)]
             index, preconditioner = self.recipe.steps, self.recipe.preconditioner
-            step = Step(index, wrapped, named, loss, batch, curvature, preconditioner, remaining_loss(statistics))
+            named = [(scheduled(group, index), names) for group, names in zip(groups, self.names, strict=True)]
+            step = Step(index, wrapped, named, loss, batch, curvature, preconditioner, statistics)
         undo.append(step.undo)
         if not step.parameters and not may_be_empty:
             if closure is None or loss is None:

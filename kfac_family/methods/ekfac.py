@@ -12,19 +12,18 @@ from kfac_family.curvature.estimation.fisher import Fisher
 from kfac_family.curvature.estimation.interval import Interval
 from kfac_family.damping.policies import Policy
 from kfac_family.damping.splits import TraceRatio
-from kfac_family.methods.kfac import DAMPING, DECAY, STATISTICS
+from kfac_family.methods.control import AVERAGING, DAMPING, DECAY, LENGTH, MOMENTUM, STATISTICS, default_steps
 from kfac_family.methods.options import Common, checked_keywords
 from kfac_family.optimizer import SecondOrder
-from kfac_family.steps.bounds import TRUST_FRACTION, TrustRegion, default_steps
-from kfac_family.steps.rules import AVERAGING
+from kfac_family.steps.rules import StepRule
 
-BASES = Interval(64, first=4, ramp=2)
+BASES = Interval(64, ramp=2)
 
 
 @ESTIMATORS.register("ekfac")
 def ekfac_estimator(
     fisher: str = "sampled",
-    split: str = "trace-ratio",
+    split: str = "by-rows",
     sharing: str = "expand",
     statistics: int | Interval = STATISTICS,
     inverses: int | Interval = BASES,
@@ -34,13 +33,10 @@ def ekfac_estimator(
     dense: bool = False,
 ) -> Estimator:
     """Fisher probes and the corrected eigenbasis."""
+    settings.choice("split", split, ("by-rows", "trace-ratio", "exact"))
     return Estimator(
         Fisher(fisher),
-        CorrectedEigenbasis(
-            None
-            if settings.choice("split", split, ("trace-ratio", "exact")) == "exact"
-            else TraceRatio(continuous=True)
-        ),
+        CorrectedEigenbasis(None if split == "exact" else TraceRatio(continuous=True, by_rows=split == "by-rows")),
         statistics=statistics,
         inverses=inverses,
         decay=decay,
@@ -65,12 +61,12 @@ class EKFAC(SecondOrder):
         model: nn.Module,
         lr: float = 1.0,
         damping: float | Policy = DAMPING,
-        momentum: float = 0.0,
+        momentum: float = MOMENTUM,
         *,
-        trust_region: float | TrustRegion | None = TRUST_FRACTION,
+        trust_region: float | StepRule | None = LENGTH,
         averaging: float = AVERAGING,
         fisher: str = "sampled",
-        split: str = "trace-ratio",
+        split: str = "by-rows",
         sharing: str = "expand",
         statistics: int | Interval = STATISTICS,
         inverses: int | Interval = BASES,

@@ -16,11 +16,10 @@ from kfac_family.curvature.estimation.secant import Secant
 from kfac_family.damping.pairs import DoubleDamping, PowellLM, Repair
 from kfac_family.damping.policies import Policy
 from kfac_family.damping.splits import SquareRoot, TraceRatio
-from kfac_family.methods.kfac import DAMPING, DECAY, INVERSES, STATISTICS
+from kfac_family.methods.control import AVERAGING, DAMPING, DECAY, INVERSES, LENGTH, MOMENTUM, STATISTICS, default_steps
 from kfac_family.methods.options import Common, checked_keywords, composed
 from kfac_family.optimizer import SecondOrder
-from kfac_family.steps.bounds import TRUST_FRACTION, TrustRegion, default_steps
-from kfac_family.steps.rules import AVERAGING, Momentum
+from kfac_family.steps.rules import Momentum, StepRule
 
 LARGEST_CURVATURE = 4.0
 
@@ -44,7 +43,11 @@ def kbfgs_estimator(
     return Estimator(
         Secant(),
         SecantKronecker(
-            Cholesky(), _output_factor(memory), TraceRatio(continuous=True), repair, largest=LARGEST_CURVATURE
+            Cholesky(),
+            _output_factor(memory),
+            TraceRatio(continuous=True, by_rows=True),
+            repair,
+            largest=LARGEST_CURVATURE,
         ),
         statistics=statistics,
         inverses=inverses,
@@ -101,9 +104,9 @@ class KBFGS(SecondOrder):
         model: nn.Module,
         lr: float = 1.0,
         damping: float | Policy = DAMPING,
-        momentum: float = 0.0,
+        momentum: float = MOMENTUM,
         *,
-        trust_region: float | TrustRegion | None = TRUST_FRACTION,
+        trust_region: float | StepRule | None = LENGTH,
         averaging: float = AVERAGING,
         memory: int | None = None,
         repair: Repair | None = None,

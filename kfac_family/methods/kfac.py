@@ -13,27 +13,23 @@ from kfac_family.curvature.approximations.time_series import LongSeries, Symmetr
 from kfac_family.curvature.estimation.estimator import MAX_WIDTH, Estimator
 from kfac_family.curvature.estimation.fisher import Fisher
 from kfac_family.curvature.estimation.interval import Interval
-from kfac_family.damping.policies import Policy, Relaxing
+from kfac_family.damping.policies import Policy
 from kfac_family.damping.splits import SquareRoot, TraceRatio
+from kfac_family.methods.control import AVERAGING, DAMPING, DECAY, INVERSES, LENGTH, MOMENTUM, STATISTICS, default_steps
 from kfac_family.methods.options import Common, checked_keywords, composed
 from kfac_family.optimizer import SecondOrder
-from kfac_family.steps.bounds import TRUST_FRACTION, NormConstraint, TrustRegion, default_steps
-from kfac_family.steps.rules import AVERAGING, Momentum
+from kfac_family.steps.bounds import NormConstraint
+from kfac_family.steps.rules import Momentum, StepRule
 
-# Curvature grows fast while a new network leaves its first plateau, and stale factors then let it diverge.
-STATISTICS = Interval(12, first=16, ramp=8)
-INVERSES = Interval(24, first=16, ramp=4)
-DECAY = 0.8
 PAPER_INVERSES = Interval(20, first=20)
-DAMPING = Relaxing()
 
 _SERIES = {"symmetric": SymmetricSeries, "long": LongSeries}
 
 
 def _rules(split: str, time_series: str, published: bool = False) -> tuple[Rule, dict[str, Rule]]:
-    settings.choice("split", split, ["trace-ratio", "square-root", "exact"])
+    settings.choice("split", split, ["by-rows", "trace-ratio", "square-root", "exact"])
     settings.choice("time_series", time_series, ["independent", *_SERIES])
-    factored = SquareRoot() if split == "square-root" else TraceRatio(continuous=not published)
+    factored = SquareRoot() if split == "square-root" else TraceRatio(not published, split == "by-rows")
     by_kind: dict[str, Rule] = {"recurrent": _SERIES[time_series](factored)} if time_series in _SERIES else {}
     return Eigenbasis() if split == "exact" else Kronecker(split=factored), by_kind
 
@@ -41,7 +37,7 @@ def _rules(split: str, time_series: str, published: bool = False) -> tuple[Rule,
 @ESTIMATORS.register("kfac")
 def kfac_estimator(
     fisher: str = "sampled",
-    split: str = "trace-ratio",
+    split: str = "by-rows",
     sharing: str = "expand",
     time_series: str = "independent",
     statistics: int | Interval = STATISTICS,
@@ -74,13 +70,13 @@ class KFAC(SecondOrder):
     The defaults do not depend on the scale of the loss. See `SecondOrder` for the common keywords.
 
     Args:
-        lr: The fraction of the trust region's step that is taken.
+        lr: Multiplies the step, after its length has been chosen.
         damping: Lambda, as a number or a policy. The default is relative to the typical eigenvalue.
-        momentum: The decay of M, the average gradient. The default is none, since averaging does its work.
-        trust_region: A `TrustRegion` or its fraction, or None for no bound.
+        momentum: The decay of M, Nesterov's average of the gradient.
+        trust_region: The rule for the step's length, such as `Polyak`; the fraction of a `TrustRegion`; or None.
         averaging: How close the weights keep to their own running average, from 0 to below 1. See `Averaging`.
         fisher: "sampled", "exact" or "empirical".
-        split: How lambda enters: "trace-ratio", "square-root", or "exact" in the factors' eigenbasis.
+        split: How lambda enters: "trace-ratio", the same "by-rows", "square-root", or "exact" in the eigenbasis.
         sharing: "expand" or "reduce", for weights that act at several positions.
         time_series: For recurrent layers: "independent" steps, or the "symmetric" or "long" autoregression.
         statistics: When the factors are measured: every so many steps, or an `Interval`.
@@ -97,12 +93,12 @@ class KFAC(SecondOrder):
         model: nn.Module,
         lr: float = 1.0,
         damping: float | Policy = DAMPING,
-        momentum: float = 0.0,
+        momentum: float = MOMENTUM,
         *,
-        trust_region: float | TrustRegion | None = TRUST_FRACTION,
+        trust_region: float | StepRule | None = LENGTH,
         averaging: float = AVERAGING,
         fisher: str = "sampled",
-        split: str = "trace-ratio",
+        split: str = "by-rows",
         sharing: str = "expand",
         time_series: str = "independent",
         statistics: int | Interval = STATISTICS,

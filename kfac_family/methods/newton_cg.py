@@ -14,7 +14,7 @@ from kfac_family.methods.kfac import kfac_estimator
 from kfac_family.methods.options import Common, checked_keywords, composed
 from kfac_family.optimizer import SecondOrder
 from kfac_family.steps.bounds import ChangeLimit
-from kfac_family.steps.rules import Backtracking, Momentum, StepRule
+from kfac_family.steps.rules import Backtracking, Masking, Momentum, StepRule
 from kfac_family.steps.solvers import ConjugateGradient
 
 PRECONDITIONER = kfac_estimator(fisher="sampled", split="trace-ratio", statistics=1, inverses=1, decay=0.5, subsample=4)
@@ -76,7 +76,7 @@ class NewtonCG(SecondOrder):
             window=2,
             backtrack=untuned,
         )
-        steps = _steps(momentum, line_search, *([] if estimator is None else [ChangeLimit()]))
+        steps = _steps(momentum, line_search, Masking(), *([] if estimator is None else [ChangeLimit()]))
         super().__init__(model, estimator, lr=lr, damping=damping, solver=solver, steps=steps, **common)
 
     @classmethod

@@ -10,6 +10,7 @@ from kfac_layers.registry import UnknownNameError
 
 
 class Common(TypedDict, total=False):
+    total_steps: int | None
     weight_decay: float
     decoupled_weight_decay: bool
     params: Parameters | None

@@ -70,15 +70,15 @@ class LossTerms:
             return known
         return known + fall_along_gradient(*self._unrecognised, (precise(self._loss).reshape(()) - known).abs())
 
-    def trace_and_slope(self) -> tuple[Tensor, Tensor]:
-        """tr(H) and |g|^2 at the model's outputs. Their ratio turns a squared gradient into a curvature."""
-        sizes = [
-            hessian.trace_and_slope(hessian.outputs.gradient(each.seeds, self._like))
-            for each in self.curvatures()
-            for hessian in each.hessians
-        ]
-        trace, slope = (torch.stack(column).sum() for column in zip(*sizes or [(self._like,) * 2], strict=True))
-        return trace, slope
+    @cached_property
+    def trace(self) -> Tensor:
+        """tr(H) at the model's outputs."""
+        return sum((hessian.trace() for hessian in self.hessians()), start=self._like)
+
+    def slope(self) -> Tensor:
+        """|g|^2 there. The trace over it turns a squared gradient into a curvature."""
+        pairs = ((hessian, each.seeds) for each in self.curvatures() for hessian in each.hessians)
+        return sum((each.slope(each.outputs.gradient(seeds, self._like)) for each, seeds in pairs), start=self._like)
 
     @cached_property
     def padded(self) -> Tensor | None:

@@ -1,7 +1,5 @@
 """Step rules that bound the length of an update."""
 
-from functools import lru_cache
-
 import torch
 from torch import Tensor
 
@@ -9,24 +7,20 @@ from kfac_family.core import settings, vectors
 from kfac_family.core.part import Need, saved
 from kfac_family.core.registries import STEP_RULES
 from kfac_family.core.vectors import Vector
-from kfac_family.curvature.estimation.blocks import Blocks
 from kfac_family.curvature.estimation.plan import WHOLE
 from kfac_family.damping.policies import DECAY_EXPONENT, PREDICTED_DECREASE, SHORTENED
+from kfac_family.steps.changes import grouping, whole_change
 from kfac_family.steps.decay_fit import DecayFit
-from kfac_family.steps.rules import LENGTH, RECENT, Averaging, Momentum, StepRule
+from kfac_family.steps.rules import LENGTH, RECENT, StepRule
 from kfac_family.steps.step import Step
-from kfac_layers import Layout
 
-TRUST_FRACTION, MAX_CHANGE = 0.04, 0.2
+MAX_CHANGE = 0.2
 LEAST_EXPONENT = 1.0  # over the root of the steps: a plateau still has to be crossed
 OUTLIER = 8.0  # a direction may be this many times the usual squared length before it is shortened further
 LENGTH_DECAY, LENGTH_RANGE = 0.95, (1e-4, 1e12)
 PEAK_DECAY, OVER_PEAK = 0.75, 4.0
 FIRST_RADIUS, LEAST_RADIUS = 0.5, 0.1  # shares of max_change; a new network's layers all push the same way
 DEEPEST_CUT, SLOWEST_RECOVERY = 1 / 3, 2e-3
-OUTPUT_ROOM = 3.0  # the loss's curvature describes an output layer over a longer way than it does the others
-# The squared norm of one output's weights under torch's default initialisation.
-USUAL_ROW = 1 / 3
 
 
 @STEP_RULES.register("norm-constraint")
@@ -73,7 +67,7 @@ class TrustRegion(StepRule):
 
     def __init__(
         self,
-        fraction: float = TRUST_FRACTION,
+        fraction: float = 0.04,
         *,
         max_gain: float = 2.5,
         pace: float | None = 2.0,
@@ -103,10 +97,9 @@ class TrustRegion(StepRule):
         step.scaled_by(scale)
         if self.max_change is None:
             return vectors.scaled(update, scale)
-        direction, blocks = {name: step.direction[name] for name in update}, preconditioner.blocks
-        limits = _change_limits(
-            step, blocks, direction, self.max_change, blocks.output_layers, OUTPUT_ROOM, self.radius
-        )
+        direction, blocks = {name: step.direction[name] for name in update}, grouping(step, update)
+        reach = torch.where(blocks.room > 1, blocks.room, self.radius) * self.max_change
+        limits = whole_change(step, direction, blocks).mul_(reach)
         step.count("parameters_limited", limits < scale)
         return vectors.scaled_each(update, torch.minimum(limits, scale))
 
@@ -150,8 +143,11 @@ class ChangeLimit(StepRule):
     def shape_update(self, step: Step, update: Vector) -> Vector:
         assert step.preconditioner is not None
         blocks = step.preconditioner.blocks
-        free = blocks.output_layers.union(layout for layout in blocks.by_layout if layout.kind == WHOLE)
-        limits = _change_limits(step, blocks, update, self.max_change, free, torch.inf, step.like.new_ones(()))
+        layouts = (blocks.of_name[name].layout for name in update)
+        reach = (
+            torch.inf if each.kind == WHOLE or each in blocks.output_layers else self.max_change for each in layouts
+        )
+        limits = whole_change(step, update, grouping(step, update)).mul_(vectors.constants(tuple(reach), step.like))
         step.count("parameters_limited", limits < 1)
         step.scaled_by(scale := limits.min().clamp_(max=1))
         step.report(self, SHORTENED, shortened := bool(scale < 1))
@@ -165,41 +161,3 @@ def _noise_length(step: Step) -> Tensor:
         length, momentum = vectors.dot(part, step.signal), group.get("momentum", 0.0)
         lengths.append(length * ((1 + momentum) / (1 - momentum)) if momentum else length)
     return sum(lengths[1:], lengths[0])
-
-
-def _change_limits(
-    step: Step, blocks: Blocks, move: Vector, max_change: float, freer: frozenset[Layout], room: float, radius: Tensor
-) -> Tensor:
-    """For each parameter, the multiple of the move that changes its block by `max_change` times `radius` or `room`."""
-    layouts = tuple(blocks.of_name[name].layout for name in move)
-    together, usual, inner, outer = _grouping(layouts, max_change, freer, room, step.like.device, step.like.dtype)
-    weights = [vectors.cast(step.origin[name], step.like.dtype) for name in move]
-    sizes, moves = vectors.squared_norms([*weights, *move.values()]).view(2, -1) @ together
-    return torch.maximum(sizes, usual).div_(moves).sqrt_().mul_(outer.addcmul(inner, radius))
-
-
-@lru_cache(maxsize=8)
-def _grouping(
-    layouts: tuple[Layout, ...],
-    max_change: float,
-    freer: frozenset[Layout],
-    room: float,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> tuple[Tensor, ...]:
-    """For parameters with these layouts: which pairs share a block, its usual squared norm, its reach if it is not
-    `freer`, and its reach if it is."""
-    numbers = {layout: number for number, layout in enumerate(layouts)}
-    blocks = torch.tensor([numbers[layout] for layout in layouts], device=device)
-    usual = [layout.groups * layout.outputs * USUAL_ROW for layout in layouts]
-    inner = [0.0 if layout in freer else max_change for layout in layouts]
-    outer = [max_change * room if layout in freer else 0.0 for layout in layouts]
-    return (blocks[:, None] == blocks).to(dtype), *torch.tensor([usual, inner, outer], device=device, dtype=dtype)
-
-
-def default_steps(momentum: float, trust_region: float | TrustRegion | None, averaging: float) -> list[StepRule]:
-    """Momentum, a trust region given as its fraction or whole, and averaging."""
-    steps: list[StepRule] = [Momentum(momentum)]
-    if trust_region is not None:
-        steps.append(trust_region if isinstance(trust_region, TrustRegion) else TrustRegion(trust_region))
-    return [*steps, Averaging(averaging)]

@@ -12,7 +12,6 @@ from kfac_family.core.registries import STEP_RULES
 from kfac_family.core.vectors import Vector
 from kfac_family.steps.step import Step
 
-AVERAGING = 0.75
 LENGTH, MOMENTUM = "the length of the step", "the momentum"
 RECENT = 8.0  # a running average looks back over one step in this many of the run
 
@@ -116,7 +115,7 @@ class Averaging(StepRule):
     ahead: Vector = saved("ahead", {})  # z - x, before x followed
     kept: dict[str, tuple[float, float]] = saved("kept", {})  # the share of it that was left, and the rate then
 
-    def __init__(self, share: float = AVERAGING, recent: float = RECENT) -> None:
+    def __init__(self, share: float = 0.75, recent: float = RECENT) -> None:
         self.share, self.recent = settings.fraction("averaging", share), settings.positive("recent", recent)
 
     def shape_update(self, step: Step, update: Vector) -> Vector:
@@ -138,6 +137,28 @@ class Averaging(StepRule):
 
     def rejected(self) -> None:
         self.ahead, self.kept = {}, {}  # the pull towards z may be what went uphill, and no lambda would shorten it
+
+
+@STEP_RULES.register("masking")
+class Masking(StepRule):
+    """An entry with no gradient stays still if it is zero, as a pruned weight is, or if it has no momentum either.
+
+    The factors mix entries, and would otherwise move those whose gradient the user has masked.
+    """
+
+    sets = (LENGTH,)
+
+    def shape_update(self, step: Step, update: Vector) -> Vector:
+        gradients, signals = ([each[name] for name in update] for each in (step.gradient, step.signal))
+        weights = [vectors.cast(step.origin[name], step.like.dtype) for name in update]
+        # Without momentum, a masked entry cannot be told from one that only this batch missed.
+        earlier = [each if own is new else own for each, own, new in zip(weights, signals, gradients, strict=True)]
+        # One pass: this is zero where both terms are. The small factor keeps them from cancelling.
+        masks = torch._foreach_addcmul(gradients, weights, earlier, torch.finfo(step.like.dtype).eps)
+        torch._foreach_sign_(masks)
+        torch._foreach_abs_(masks)
+        torch._foreach_mul_(masks, list(update.values()))
+        return dict(zip(update, masks, strict=True))
 
 
 @STEP_RULES.register("grafting")

@@ -109,7 +109,9 @@ class Rule(Part, ABC, groupwise=True):
     def sizes(self, moments: Sums) -> Sizes:
         """What a `Split` needs."""
         inputs, outputs = (diagonal_of(moments, side).mean(1, keepdim=True) for side in (INPUTS, OUTPUTS))
-        return Sizes(inputs, outputs, moments[ROWS] / moments[EXAMPLES] if EXAMPLES in moments else 1.0)
+        positions = moments[ROWS] / moments[EXAMPLES] if EXAMPLES in moments else 1.0
+        inputs_per_row = self.layout.inputs / moments[ROWS].clamp(min=1) if ROWS in moments else None
+        return Sizes(inputs, outputs, positions, inputs_per_row)
 
     def trace(self) -> Tensor:
         """The trace of the block's undamped curvature."""

@@ -17,7 +17,7 @@ from kfac_family.objective.evaluation import Evaluation
 from kfac_family.objective.model import WrappedModel
 from kfac_layers import Layout, Sample
 
-REMAINING_LOSS = "remaining loss"
+REMAINING_LOSS, OUTPUT_CURVATURE = "remaining loss", "output curvature"
 BATCH_ROWS = "batch rows"  # the owner, in an accumulator, of each layer's number of rows
 
 type Statistics = dict[Hashable, Sums]  # by each block's layout, and under LOSS
@@ -29,7 +29,7 @@ def remaining_loss(statistics: Statistics) -> Tensor | None:
 
 
 class Measurement:
-    """With `sizes_loss`, it also finds the remaining loss, and which layers feed others."""
+    """With `sizes_loss`, it also finds the remaining loss, its output curvature, and which layers feed others."""
 
     def __init__(self, model: WrappedModel, blocks: Blocks, sizes_loss: bool) -> None:
         self.model, self.blocks, self.sizes_loss = model, blocks, sizes_loss
@@ -63,7 +63,8 @@ class Measurement:
             if any(block.awaits_rows for each in targets.values() for block, _ in (*each.layers, *each.wholes)):
                 accumulator.add(BATCH_ROWS, {repr(each): like.new_full((), count) for each, count in rows.items()}, 0)
             if targets and self.sizes_loss:
-                accumulator.add(LOSS, {REMAINING_LOSS: evaluation.terms.remaining_loss()}, 1)
+                terms = evaluation.terms
+                accumulator.add(LOSS, {REMAINING_LOSS: terms.remaining_loss(), OUTPUT_CURVATURE: terms.trace}, 1)
             # Sources that read the real backward pass go last, because it frees the graph.
             sources = {index: blocks.estimators[index].source for index in targets}
             for index in sorted(sources, key=lambda at: (sources[at].goes_last, Need.REPLAY in sources[at].needs)):

@@ -40,9 +40,8 @@ class Secant(Source):
     def measure(self, evaluation: Evaluation, targets: Targets, accumulator: Accumulator, uniform: Uniform) -> None:
         evaluation.refuse_derivatives()
         if self.sized:
-            trace, slope = evaluation.terms.trace_and_slope()
-            accumulator.add(LOSS, {TRACE: trace}, 1)
-            accumulator.add(LOSS, {SLOPE: slope}, 2)
+            accumulator.add(LOSS, {TRACE: evaluation.terms.trace}, 1)
+            accumulator.add(LOSS, {SLOPE: evaluation.terms.slope()}, 2)
             if targets.wholes:  # they have no rows, and a summed gradient overstates
                 Fisher().measure(evaluation, Targets([], targets.wholes), accumulator, uniform)
         for block, sample, outputs in _reached(evaluation, targets):

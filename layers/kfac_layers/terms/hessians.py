@@ -36,9 +36,13 @@ class OutputHessian(ABC):
         """The whole weight of each summand, that of its class or element included, where the loss shows it."""
         return None
 
-    def trace_and_slope(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        """tr(H) and |g|^2. Where the loss was given probabilities or their logarithms, both are taken on the logits."""
-        return self.diagonal().sum(), gradient.square().sum()
+    def trace(self) -> Tensor:
+        """tr(H). Where the loss was given probabilities or their logarithms, it is taken on the logits."""
+        return self.diagonal().sum()
+
+    def slope(self, gradient: Tensor) -> Tensor:
+        """|g|^2, taken where `trace` is."""
+        return gradient.square().sum()
 
     def sample(self, uniform: Tensor) -> Tensor:
         """The gradient at targets drawn from the model, scaled to covariance H."""
@@ -77,11 +81,11 @@ class Elementwise(OutputHessian):
     def summand_weights(self) -> Tensor:
         return self._rows(self.weight)
 
-    def trace_and_slope(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        if self.link is None:
-            return super().trace_and_slope(gradient)
-        link = self._rows(self.link)
-        return (self._diagonal * link * link).sum(), (gradient * link).square().sum()
+    def trace(self) -> Tensor:
+        return super().trace() if self.link is None else (self._diagonal * (link := self._rows(self.link)) * link).sum()
+
+    def slope(self, gradient: Tensor) -> Tensor:
+        return super().slope(gradient if self.link is None else gradient * self._rows(self.link))
 
     def sample(self, uniform: Tensor) -> Tensor:
         if self.probability is None:
@@ -115,8 +119,8 @@ class Categorical(OutputHessian):
     def summand_weights(self) -> Tensor:
         return self.mass
 
-    def trace_and_slope(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return super().trace_and_slope(self._centre(gradient) if self.normalised else gradient)
+    def slope(self, gradient: Tensor) -> Tensor:
+        return super().slope(self._centre(gradient) if self.normalised else gradient)
 
     def sample(self, uniform: Tensor) -> Tensor:
         label = (self.p.cumsum(-1) <= uniform[..., :1]).sum(-1, keepdim=True).clamp_(max=self.p.shape[-1] - 1)

@@ -1,0 +1,86 @@
+"""The default step length."""
+
+import torch
+from torch import Tensor
+
+from kfac_family.core import settings, vectors
+from kfac_family.core.part import Need, saved
+from kfac_family.core.registries import STEP_RULES
+from kfac_family.core.vectors import Vector
+from kfac_family.damping.policies import DECAY_EXPONENT, PREDICTED_DECREASE
+from kfac_family.steps.changes import grouping, whole_change
+from kfac_family.steps.rules import LENGTH, StepRule
+from kfac_family.steps.step import Step
+
+RECENT = 4  # a running mean looks back over one step in this many of the run
+
+
+@STEP_RULES.register("polyak")
+class Polyak(StepRule):
+    """A length for each layer, at which the step predicts a set share of the remaining loss h, as Polyak's does.
+
+    Noise raises the loss in proportion to the predicted decrease, so that is `gain` times p h, where h has fallen as
+    steps^-p. All layers move equally far in the curvature's norm, so that none holds back the others.
+    No length exceeds 1, a Newton step. The learning rate acts afterwards, so a schedule always takes effect.
+
+    Args:
+        gain: The predicted decrease, in units of p h. A momentum of beta multiplies it by 1 - beta, as it does noise.
+        max_change: A block moves by at most this fraction of its weights, or of their usual initial size; an output
+            layer three times as far. Curvature says nothing of larger moves, and a new network has little of it.
+    """
+
+    needs, sets = Need.STATISTICS, (LENGTH,)
+    reports = (PREDICTED_DECREASE, DECAY_EXPONENT)
+
+    measured_at: int = saved("measured at", 0)
+    loss: Tensor | None = saved("loss")  # h, the recent mean
+    log_loss: Tensor | None = saved("log loss")  # the mean of log h over the whole run
+    exponent: Tensor | None = saved("decay exponent")
+    decreases: Vector = saved("predicted decreases", {})  # for each parameter, the recent mean at a length of 1
+
+    def __init__(self, gain: float = 2.0, max_change: float | None = 0.08) -> None:
+        self.gain = settings.positive("gain", gain)
+        self.max_change = None if max_change is None else settings.positive("max_change", max_change)
+
+    def shape_update(self, step: Step, update: Vector) -> Vector:
+        assert step.preconditioner is not None
+        measured = step.preconditioner.remaining_loss if self.loss is None else step.remaining_loss
+        if measured is not None:
+            self._observe(step.index + 1, measured)
+        if self.loss is None or self.exponent is None:
+            return update
+        direction = {name: step.direction[name] for name in update}
+        blocks = grouping(step, direction)
+        decreases = self._mean_decreases(step, direction)
+        step.report(self, PREDICTED_DECREASE, decreases.sum() / self.loss)
+        step.report(self, DECAY_EXPONENT, self.exponent)
+
+        norms = (decreases @ blocks.together).sqrt_()
+        lengths = (self.gain * self.exponent * self.loss / (norms / blocks.members).sum() / norms).clamp_(max=1)
+        if self.max_change is not None:
+            limits = whole_change(step, direction, blocks).mul_(blocks.room).mul_(self.max_change)
+            step.count("parameters_limited", limits < lengths)
+            lengths = torch.minimum(lengths, limits)
+        step.scaled_by(lengths.min())
+        return vectors.scaled_each(update, lengths)
+
+    def _observe(self, steps: int, measured: Tensor) -> None:
+        earlier, self.measured_at = self.measured_at / steps, steps
+        measured = measured.clamp(min=torch.finfo(measured.dtype).tiny)
+        self.loss = measured if self.loss is None else measured.lerp(self.loss, earlier**RECENT)
+        log = self.loss.log()
+        self.log_loss = log if self.log_loss is None else log.lerp(self.log_loss, earlier)
+        # A rise counts as a fall does, since it means a new task. The last term lets a plateau be crossed.
+        self.exponent = (self.log_loss - log).abs_().add_(steps**-0.5)
+
+    def _mean_decreases(self, step: Step, direction: Vector) -> Tensor:
+        """Not each batch's own, or a batch with a rare class would count for no more than one without."""
+        momenta = {name: group.get("momentum", 0.0) for group, names in step.groups for name in names}
+        shares = vectors.constants(tuple(1 - momenta[name] for name in direction), step.like)
+        new = vectors.dots(direction, step.signal).div_(shares).clamp_(min=torch.finfo(shares.dtype).tiny)
+        known = self.decreases
+        if not known.keys() >= direction.keys():
+            known = dict(zip(direction, new, strict=True)) | known
+        means = new.lerp(torch.stack([known[name] for name in direction]), (step.index / (step.index + 1)) ** RECENT)
+        self.decreases = known | dict(zip(direction, means.unbind(), strict=True))
+        return means
