@@ -107,6 +107,28 @@ def test_upscaling_restores_the_size_of_the_digits(small_mnist):
     assert problem.model()(batch.inputs).shape == batch.targets.shape
 
 
+def test_taking_the_noise_away_leaves_the_small_digit(small_mnist):
+    problem, again = (PROBLEMS["mnist-noise"](small_mnist) for _ in range(2))
+    assert torch.equal(problem.train.inputs, again.train.inputs)
+    mixed, cosine, sine = problem.train.inputs.split([196, 1, 1], dim=1)
+    digits = published.mnist_images(small_mnist)[0].view(-1, 14, 2, 14, 2).mean((2, 4)).flatten(1)
+    torch.testing.assert_close(mixed - sine * problem.train.targets, cosine * (2 * digits - 1))
+    assert problem.train.targets.std().item() == pytest.approx(1, rel=0.05)
+    assert problem.model()(problem.train.inputs).shape == problem.train.targets.shape
+
+
+def test_the_coordinates_name_the_place_of_their_pixel(monkeypatch):
+    numbered = torch.arange(4096.0).view(1, 64, 64)
+    monkeypatch.setattr(published, "olivetti", lambda data_dir: numbered)
+    problem = PROBLEMS["face-coordinates"](None)
+    for split, count, odd in ((problem.train, 3072, False), (problem.held_out, 1024, True)):
+        pixels = (split.targets[:, 0] * numbered.std() + numbered.mean()).round()
+        places = (torch.atan2(split.inputs[:, [0, 5]], split.inputs[:, [10, 15]]) * 64 / math.pi).round()
+        assert torch.equal(places, torch.stack([pixels // 64, pixels % 64], dim=1))
+        assert (places % 2 == 1).all(1).tolist() == [odd] * count
+    assert problem.model()(problem.train.inputs).shape == problem.train.targets.shape
+
+
 def test_forecasts_follow_the_lorenz_equations():
     problem = PROBLEMS["lorenz-forecast"](None)
     batch = problem.held_out[:2]
