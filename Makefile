@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow docs gpu bench
+.PHONY: demo test test-slow docs gpu bench soak
 
 demo: $(READY)
 	$(BIN)/kfac-family demo
@@ -29,6 +29,9 @@ gpu:
 
 bench: $(READY)
 	$(BIN)/pytest benchmarks --benchmark-quiet --results benchmarks/results/ratios.csv
+
+soak: $(READY)
+	$(BIN)/python benchmarks/soak.py --jobs 2
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
