@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kfac_family.core import settings
 
-WARM_UP, COOL_DOWN = 0.02, 0.5  # shares of `total_steps`
+WARM_UP, COOL_DOWN = 0.02, 0.2  # shares of `total_steps`
 
 
 def check_group(group: dict[str, Any], defaults: dict[str, Any]) -> None:

@@ -9,10 +9,8 @@ from kfac_family.core.registries import STEP_RULES
 from kfac_family.core.vectors import Vector
 from kfac_family.damping.policies import DECAY_EXPONENT, PREDICTED_DECREASE
 from kfac_family.steps.changes import grouping, whole_change
-from kfac_family.steps.rules import LENGTH, StepRule
+from kfac_family.steps.rules import LENGTH, RECENT, StepRule
 from kfac_family.steps.step import Step
-
-RECENT = 4  # a running mean looks back over one step in this many of the run
 
 
 @STEP_RULES.register("polyak")
@@ -21,10 +19,11 @@ class Polyak(StepRule):
 
     Noise raises the loss in proportion to the predicted decrease, so that is `gain` times p h, where h has fallen as
     steps^-p. All layers move equally far in the curvature's norm, so that none holds back the others.
-    No length exceeds 1, a Newton step. The learning rate acts afterwards, so a schedule always takes effect.
+    The learning rate acts afterwards, so a schedule always takes effect.
 
     Args:
         gain: The predicted decrease, in units of p h. A momentum of beta multiplies it by 1 - beta, as it does noise.
+        longest: The most that a length may be, where 1 is a Newton step. Each layer's would fit the batch by itself.
         max_change: A block moves by at most this fraction of its weights, or of their usual initial size; an output
             layer three times as far. Curvature says nothing of larger moves, and a new network has little of it.
     """
@@ -38,8 +37,8 @@ class Polyak(StepRule):
     exponent: Tensor | None = saved("decay exponent")
     decreases: Vector = saved("predicted decreases", {})  # for each parameter, the recent mean at a length of 1
 
-    def __init__(self, gain: float = 2.0, max_change: float | None = 0.08) -> None:
-        self.gain = settings.positive("gain", gain)
+    def __init__(self, gain: float = 2.0, longest: float = 0.1, max_change: float | None = 0.1) -> None:
+        self.gain, self.longest = settings.positive("gain", gain), settings.positive("longest", longest)
         self.max_change = None if max_change is None else settings.positive("max_change", max_change)
 
     def shape_update(self, step: Step, update: Vector) -> Vector:
@@ -56,7 +55,8 @@ class Polyak(StepRule):
         step.report(self, DECAY_EXPONENT, self.exponent)
 
         norms = (decreases @ blocks.together).sqrt_()
-        lengths = (self.gain * self.exponent * self.loss / (norms / blocks.members).sum() / norms).clamp_(max=1)
+        distance = self.gain * self.exponent * self.loss / (norms / blocks.members).sum()
+        lengths = (distance / norms).clamp_(max=self.longest)
         if self.max_change is not None:
             limits = whole_change(step, direction, blocks).mul_(blocks.room).mul_(self.max_change)
             step.count("parameters_limited", limits < lengths)
@@ -81,6 +81,6 @@ class Polyak(StepRule):
         known = self.decreases
         if not known.keys() >= direction.keys():
             known = dict(zip(direction, new, strict=True)) | known
-        means = new.lerp(torch.stack([known[name] for name in direction]), (step.index / (step.index + 1)) ** RECENT)
+        means = new.lerp(torch.stack([known[name] for name in direction]), max(0.0, 1 - RECENT / (step.index + 1)))
         self.decreases = known | dict(zip(direction, means.unbind(), strict=True))
         return means
