@@ -140,7 +140,8 @@ class SecondOrder(torch.optim.Optimizer):
     def _choose_damping(self, due: list[Block], loss_gradient: Vector, like: Tensor) -> Tensor:
         recipe, policy, preconditioner = self.recipe, self.recipe.damping, self.preconditioner
         if preconditioner is not None and policy.relative and due:
-            recipe.damping_unit = preconditioner.typical_eigenvalue(loss_gradient) * policy.saturation
+            typical = preconditioner.typical_eigenvalue(loss_gradient)
+            recipe.damping_unit = policy.unit(typical, preconditioner.saturation)
         if not all(block.rule.cheap for block in due):  # or it would change again before it took effect
             policy.prepare()
         unit = recipe.damping_unit if policy.relative else None

@@ -13,8 +13,11 @@ from kfac_family.core.vectors import Vector
 
 # What the built-in policies consult. The first is a share of the remaining loss.
 PREDICTED_DECREASE, DECAY_EXPONENT = "predicted decrease", "decay exponent"
+REACH = "reach"  # the direction's length, over that which a step could use
 SHORTENED = "shortened"  # whether the direction was longer than the curvature can vouch for
 EXACTLY_DAMPED = "exactly damped"  # whether the solver added lambda to the exact curvature
+
+LEAST_INPUT_SHARE = 1e-12
 
 
 class Proposal(Protocol):
@@ -28,7 +31,6 @@ class Proposal(Protocol):
     direction: Vector
     update: Vector | None
     diagnostics: dict[str, Any]
-    output_curvature: Tensor | None
 
     def objective(self) -> float: ...
     def change(self, update: Vector) -> float: ...
@@ -46,10 +48,13 @@ class Policy(Part):
     """
 
     input_share: Tensor | float = 1.0  # of lambda, for the input side of a Kronecker product
-    saturation: Tensor | float = 1.0  # multiplies the typical eigenvalue, if it is `relative`
 
     def __init__(self, value: float, relative: bool = False) -> None:
         self.value, self.relative = settings.positive("damping", value), relative
+
+    def unit(self, typical: Tensor, saturation: Tensor | float) -> Tensor:
+        """What a `relative` value is a multiple of. See `Preconditioner.saturation`."""
+        return typical
 
     def adapt(self, step: Any) -> None:
         """Called with the `Step` once its update is chosen. Setting `step.update = None` rejects it."""
@@ -67,48 +72,31 @@ class Constant(Policy):
 class Balanced(Policy):
     """`value` typical eigenvalues, but more where the loss has saturated, and less where lambda holds the step back.
 
-    A softmax that is sure of itself has no curvature. Lambda does not follow it down, or the weights would grow without
-    end: it is multiplied by the run's mean of the loss's curvature at the outputs, over its recent mean.
+    A softmax that is sure of itself has no curvature. Lambda does not follow it down, or nothing would bound the step
+    for an example that it gets wrong.
 
     A few large eigenvalues, as from one input in other units, can make lambda hide all the other directions. So the
-    input sides get a share of it, which falls until the predicted decrease is `decrease` times p h. `Polyak` reports
-    both. The output sides keep theirs, or rounding would drive a softmax's logits along their common offset.
-
-    Args:
-        value: Lambda, in typical eigenvalues.
-        decrease: The predicted decrease of a step of length 1, under which the input sides get less. None gives all.
-        decay: Of the recent mean, for each measurement. None lets lambda follow the curvature down.
+    input sides get a share of it, which falls while the direction is shorter than a step could be, as `Polyak`
+    reports. The output sides keep theirs, or rounding would drive a softmax's logits along their common offset.
     """
 
-    LEAST_SHARE = 1e-12
-
-    consults: ClassVar[Mapping[str, bool]] = {PREDICTED_DECREASE: False, DECAY_EXPONENT: False}
+    consults: ClassVar[Mapping[str, bool]] = {REACH: False}
 
     input_share: Tensor | float = saved("input share", 1.0)
-    saturation: Tensor | float = saved("saturation", 1.0)
-    measurements: int = saved("measurements", 0)
-    curvatures: tuple[Tensor, Tensor] | None = saved("output curvatures")  # the run's mean and the recent one
-    reported: tuple[Tensor, Tensor] | None = saved("reported")  # the predicted decrease over h, and p
+    reach: Tensor | None = saved("reach")
 
-    def __init__(self, value: float = 0.02, decrease: float | None = 20.0, decay: float | None = 0.8) -> None:
+    def __init__(self, value: float = 0.02) -> None:
         super().__init__(value, relative=True)
-        self.decrease = None if decrease is None else settings.positive("decrease", decrease)
-        self.decay = None if decay is None else settings.fraction("decay", decay)
+
+    def unit(self, typical: Tensor, saturation: Tensor | float) -> Tensor:
+        return typical * saturation
 
     def adapt(self, step: Proposal) -> None:
-        if len(reports := step.reports_for(self)) == len(self.consults):
-            self.reported = reports[PREDICTED_DECREASE], reports[DECAY_EXPONENT]
-        if (new := step.output_curvature) is not None and self.decay is not None:
-            self.measurements += 1
-            mean, recent = self.curvatures or (new, new)
-            mean, recent = self.curvatures = mean.lerp(new, 1 / self.measurements), new.lerp(recent, self.decay)
-            self.saturation = (mean / recent).nan_to_num_(1.0).clamp_(1, 1 / self.LEAST_SHARE)
+        self.reach = step.reports_for(self).get(REACH)
 
     def prepare(self) -> None:
-        if self.reported is not None and self.decrease is not None:
-            decrease, exponent = self.reported
-            factor = (decrease * self.saturation / (self.decrease * exponent)).nan_to_num_(1.0)
-            self.input_share = factor.mul_(self.input_share).clamp_(self.LEAST_SHARE, 1)
+        if self.reach is not None:
+            self.input_share = self.reach.nan_to_num(1.0).mul_(self.input_share).clamp_(LEAST_INPUT_SHARE, 1)
 
 
 @DAMPING.register("relaxing")
@@ -123,7 +111,7 @@ class Relaxing(Policy):
 
     NEWTON_DECREASE = 2.0  # on a quadratic, the slope predicts twice the fall
     FAST_EXPONENT, FAST_DECREASE, EXPONENT_KNOWN_FROM = 1.25, 40.0, 16
-    FASTEST, LEAST_SHARE = 10.0, 1e-12
+    FASTEST = 10.0
 
     consults: ClassVar[Mapping[str, bool]] = {PREDICTED_DECREASE: False, DECAY_EXPONENT: False}
 
@@ -145,7 +133,7 @@ class Relaxing(Policy):
             speed = 0.0 if self.decay_exponent is None else (self.decay_exponent / self.FAST_EXPONENT).clamp_(max=1)
             wanted = self.NEWTON_DECREASE + self.FAST_DECREASE * speed**4
             factor = (self.predicted_decrease / wanted).square_().clamp_(1 / self.FASTEST, self.FASTEST)
-            self.input_share = factor.mul_(self.input_share).clamp_(self.LEAST_SHARE, 1)
+            self.input_share = factor.mul_(self.input_share).clamp_(LEAST_INPUT_SHARE, 1)
 
 
 @DAMPING.register("scheduled")

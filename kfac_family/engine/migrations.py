@@ -75,7 +75,7 @@ def from_version_1(recipe: dict[str, Any]) -> dict[str, Any]:
             state |= {"rounding residuals": {}, "began in format": 1}
             state["damping unit"] = state["preconditioner"] and state["preconditioner"]["state"].pop("unit")
         elif kind == "preconditioner":
-            state["damping"] = None
+            state |= {"damping": None, "saturation": 1.0, "output curvatures": None}
         elif kind == "blocks":
             _keep_structure(state)
             patterns = {"patterns": state.pop("patterns")}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kfac_family.core.accumulator import Accumulator
 from kfac_family.core.part import Need
-from kfac_family.curvature.estimation.measurement import Statistics
+from kfac_family.curvature.estimation.measurement import Statistics, remaining_loss
 from kfac_family.engine import wrappers
 from kfac_family.engine.recipe import Recipe
 from kfac_family.engine.recording import Plan, Recording
@@ -68,7 +68,7 @@ class ClosureRunner:
         with torch.no_grad():
             index, preconditioner = self.recipe.steps, self.recipe.preconditioner
             named = [(scheduled(group, index), names) for group, names in zip(groups, self.names, strict=True)]
-            step = Step(index, wrapped, named, loss, batch, curvature, preconditioner, statistics)
+            step = Step(index, wrapped, named, loss, batch, curvature, preconditioner, remaining_loss(statistics))
         undo.append(step.undo)
         if not step.parameters and not may_be_empty:
             if closure is None or loss is None:

@@ -10,7 +10,7 @@ from kfac_family.steps.rules import Averaging, Masking, Nesterov, StepRule
 STATISTICS = Interval(12, ramp=8)
 INVERSES = Interval(24, ramp=4)
 DECAY = 0.8
-DAMPING = Balanced(decay=DECAY)
+DAMPING = Balanced()
 MOMENTUM, AVERAGING = 0.7, 0.7
 LENGTH = Polyak()
 

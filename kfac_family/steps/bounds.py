@@ -8,7 +8,7 @@ from kfac_family.core.part import Need, saved
 from kfac_family.core.registries import STEP_RULES
 from kfac_family.core.vectors import Vector
 from kfac_family.curvature.estimation.plan import WHOLE
-from kfac_family.damping.policies import DECAY_EXPONENT, PREDICTED_DECREASE, SHORTENED
+from kfac_family.damping.policies import DECAY_EXPONENT, PREDICTED_DECREASE, REACH, SHORTENED, Relaxing
 from kfac_family.steps.changes import grouping, whole_change
 from kfac_family.steps.decay_fit import DecayFit
 from kfac_family.steps.rules import LENGTH, RECENT, StepRule
@@ -58,7 +58,7 @@ class TrustRegion(StepRule):
     """
 
     needs, sets = Need.STATISTICS, (LENGTH,)
-    reports = (PREDICTED_DECREASE, DECAY_EXPONENT)
+    reports = (PREDICTED_DECREASE, DECAY_EXPONENT, REACH)
 
     decay_fit: DecayFit = saved("decay fit")
     allowed_decrease: Tensor | float = saved("allowed decrease")
@@ -93,6 +93,7 @@ class TrustRegion(StepRule):
         self.radius = self._radius_after(length, step.index)
         length = self._smoothed(length, step.index)
         step.report(self, PREDICTED_DECREASE, length)
+        step.report(self, REACH, length / Relaxing.NEWTON_DECREASE)
         scale = torch.minimum(length.div(self.fraction).rsqrt_(), self.allowed_decrease / length).clamp_(max=1)
         step.scaled_by(scale)
         if self.max_change is None:

@@ -7,7 +7,7 @@ from kfac_family.core import settings, vectors
 from kfac_family.core.part import Need, saved
 from kfac_family.core.registries import STEP_RULES
 from kfac_family.core.vectors import Vector
-from kfac_family.damping.policies import DECAY_EXPONENT, PREDICTED_DECREASE
+from kfac_family.damping.policies import DECAY_EXPONENT, PREDICTED_DECREASE, REACH
 from kfac_family.steps.changes import grouping, whole_change
 from kfac_family.steps.rules import LENGTH, RECENT, StepRule
 from kfac_family.steps.step import Step
@@ -24,12 +24,13 @@ class Polyak(StepRule):
     Args:
         gain: The predicted decrease, in units of p h. A momentum of beta multiplies it by 1 - beta, as it does noise.
         longest: The most that a length may be, where 1 is a Newton step. Each layer's would fit the batch by itself.
+            It is divided by the loss's saturation, or the weights would grow without end once the data is fitted.
         max_change: A block moves by at most this fraction of its weights, or of their usual initial size; an output
             layer three times as far. Curvature says nothing of larger moves, and a new network has little of it.
     """
 
     needs, sets = Need.STATISTICS, (LENGTH,)
-    reports = (PREDICTED_DECREASE, DECAY_EXPONENT)
+    reports = (PREDICTED_DECREASE, DECAY_EXPONENT, REACH)
 
     measured_at: int = saved("measured at", 0)
     loss: Tensor | None = saved("loss")  # h, the recent mean
@@ -51,16 +52,18 @@ class Polyak(StepRule):
         direction = {name: step.direction[name] for name in update}
         blocks = grouping(step, direction)
         decreases = self._mean_decreases(step, direction)
-        step.report(self, PREDICTED_DECREASE, decreases.sum() / self.loss)
+        step.report(self, PREDICTED_DECREASE, (total := decreases.sum()) / self.loss)
         step.report(self, DECAY_EXPONENT, self.exponent)
 
-        norms = (decreases @ blocks.together).sqrt_()
-        distance = self.gain * self.exponent * self.loss / (norms / blocks.members).sum()
-        lengths = (distance / norms).clamp_(max=self.longest)
+        norms, saturation = (decreases @ blocks.together).sqrt_(), step.preconditioner.saturation
+        allowed, whole = self.gain * self.exponent * self.loss, whole_change(step, direction, blocks).mul_(blocks.room)
+        lengths = (allowed / (norms / blocks.members).sum() / norms).clamp_(max=self.longest / saturation)
         if self.max_change is not None:
-            limits = whole_change(step, direction, blocks).mul_(blocks.room).mul_(self.max_change)
-            step.count("parameters_limited", limits < lengths)
+            step.count("parameters_limited", (limits := whole * self.max_change) < lengths)
             lengths = torch.minimum(lengths, limits)
+        # Less damping lengthens a step in directions without curvature too, which only a falling loss justifies.
+        reach = torch.maximum(total * saturation / allowed, (whole.min() * self.exponent.square()).reciprocal_())
+        step.report(self, REACH, reach.mul_(self.longest))
         step.scaled_by(lengths.min())
         return vectors.scaled_each(update, lengths)
 
@@ -70,8 +73,8 @@ class Polyak(StepRule):
         self.loss = measured if self.loss is None else measured.lerp(self.loss, earlier**RECENT)
         log = self.loss.log()
         self.log_loss = log if self.log_loss is None else log.lerp(self.log_loss, earlier)
-        # A rise counts as a fall does, since it means a new task. The last term lets a plateau be crossed.
-        self.exponent = (self.log_loss - log).abs_().add_(steps**-0.5)
+        # A rise means a new task, and counts as a moderate fall. The last term lets a plateau be crossed.
+        self.exponent = (self.log_loss - log).clamp_(min=-1).abs_().add_(steps**-0.5)
 
     def _mean_decreases(self, step: Step, direction: Vector) -> Tensor:
         """Not each batch's own, or a batch with a rare class would count for no more than one without."""
@@ -81,6 +84,8 @@ class Polyak(StepRule):
         known = self.decreases
         if not known.keys() >= direction.keys():
             known = dict(zip(direction, new, strict=True)) | known
-        means = new.lerp(torch.stack([known[name] for name in direction]), max(0.0, 1 - RECENT / (step.index + 1)))
-        self.decreases = known | dict(zip(direction, means.unbind(), strict=True))
-        return means
+        old, weight = torch.stack([known[name] for name in direction]), min(1.0, RECENT / (step.index + 1))
+        # An outlier shortens its own step in full. The mean at most doubles, or all later steps would be held back.
+        kept = new if weight == 1 else old.lerp(new, (old.sum() / new.sum()).clamp_(max=weight))
+        self.decreases = known | dict(zip(direction, kept.unbind(), strict=True))
+        return old.lerp(new, weight)

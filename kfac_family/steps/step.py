@@ -11,9 +11,7 @@ from kfac_family.core import settings, vectors
 from kfac_family.core.part import Need, Part
 from kfac_family.core.vectors import Vector
 from kfac_family.curvature.estimation.block import Block
-from kfac_family.curvature.estimation.measurement import OUTPUT_CURVATURE, Statistics, remaining_loss
 from kfac_family.curvature.estimation.preconditioner import Preconditioner
-from kfac_family.curvature.estimation.source import LOSS
 from kfac_family.curvature.exact.jacobians import DenseJacobian
 from kfac_family.curvature.exact.operators import MAX_STORED_BYTES, GaussNewtonOperator
 from kfac_family.objective.batch import Batch
@@ -46,13 +44,11 @@ class Step(Objective):
         batch: Batch | None,
         curvature: Batch | None,
         preconditioner: Preconditioner | None,
-        statistics: Statistics,
+        remaining_loss: Tensor | None,
     ) -> None:
         super().__init__(model, groups, loss, batch)
         self.index, self.preconditioner, self._curvature = index, preconditioner, curvature
-        # Of this batch, if a part needs STATISTICS and they were taken. The second is the trace of the output Hessian.
-        self.remaining_loss = remaining_loss(statistics)
-        self.output_curvature = statistics.get(LOSS, {}).get(OUTPUT_CURVATURE)
+        self.remaining_loss = remaining_loss  # of this batch, if a part needs STATISTICS and they were taken
         self._descents: list[tuple[Vector, Vector]] = []  # the latest two
         self.start_over()
 

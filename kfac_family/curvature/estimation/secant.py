@@ -13,7 +13,6 @@ from kfac_family.curvature.estimation.block import Block
 from kfac_family.curvature.estimation.fisher import Fisher
 from kfac_family.curvature.estimation.plan import WHOLE
 from kfac_family.curvature.estimation.source import LOSS, Source, Targets, drop_padding
-from kfac_family.curvature.estimation.whole import as_curvature, second_moments
 from kfac_family.curvature.exact.probes import Uniform
 from kfac_family.objective.evaluation import Evaluation
 from kfac_layers import Rows, Sample
@@ -56,9 +55,9 @@ class Secant(Source):
             _add_gradient(accumulator, block, sample, outputs)
 
     def complete(self, block: Block, sums: Sums, of_loss: Sums, gradient: Callable[[], Tensor]) -> Sums:
-        per_slope = torch.where(of_loss[SLOPE] > 0, of_loss[TRACE] / of_loss[SLOPE], 0.0) if SLOPE in of_loss else 0.0
         if block.layout.kind == WHOLE:
-            return as_curvature(sums or second_moments(block.rule, gradient() * per_slope**0.5))
+            return Fisher().complete(block, sums, of_loss, gradient)
+        per_slope = torch.where(of_loss[SLOPE] > 0, of_loss[TRACE] / of_loss[SLOPE], 0.0) if SLOPE in of_loss else 0.0
         return sums and sums | {OUTPUTS: sums.get(OUTPUTS, sums[GRADIENT]) * per_slope}
 
 
