@@ -30,17 +30,20 @@ def dot(left: Vector, right: Vector) -> Tensor:
 def dots(left: Vector, right: Vector) -> Tensor:
     """One inner product for each tensor of `left`."""
     sides = list(left.values()), [right[name] for name in left]
-    if sides[0][0].is_cpu or not _many_and_small(sides[0]):
+    if not _many_and_small(sides[0]):
         return torch.stack([one.flatten().dot(other.flatten()) for one, other in zip(*sides, strict=True)])
     products: dict[int, Tensor] = {}
     for group in _by_shape(sides[0]).values():
+        if len(group) == 1:
+            products[group[0]] = torch.dot(*(side[group[0]].flatten() for side in sides))
+            continue
         stacks = (torch.stack([side[index] for index in group]).view(len(group), -1) for side in sides)
         products |= zip(group, torch.linalg.vecdot(*stacks).unbind(), strict=True)
     return torch.stack([products[index] for index in range(len(left))])
 
 
 def _by_shape(tensors: Sequence[Tensor]) -> dict[torch.Size, list[int]]:
-    """Where an accelerator has no fused kernel, tensors of one shape go together."""
+    """Where there is no fused kernel, tensors of one shape go together."""
     alike: dict[torch.Size, list[int]] = {}
     for index, tensor in enumerate(tensors):
         alike.setdefault(tensor.shape, []).append(index)
