@@ -95,8 +95,8 @@ class Nesterov(Momentum):
         gradient, blocks = step.signal, step.preconditioner.blocks.of_name if step.preconditioner else {}
         super().shape_signal(step)
         for group, part in step.by_group(step.signal):
-            if names := [name for name in part if name not in blocks or blocks[name].rule.looks_ahead]:
-                beta = group["momentum"]
+            names = [name for name in part if name not in blocks or blocks[name].rule.looks_ahead]
+            if names and (beta := group["momentum"]):
                 weights = [(1 - beta) / (1 - beta * self.missing.get(name, 0.0)) for name in names]
                 ahead = torch._foreach_lerp([part[name] for name in names], [gradient[name] for name in names], weights)
                 step.signal = step.signal | dict(zip(names, ahead, strict=True))
@@ -143,7 +143,8 @@ class Averaging(StepRule):
 class Masking(StepRule):
     """An entry with no gradient stays still if it is zero, as a pruned weight is, or if it has no momentum either.
 
-    The factors mix entries, and would otherwise move those whose gradient the user has masked.
+    The factors mix entries, and would otherwise move those whose gradient the user has masked. The second case holds
+    for a bias only if it has a gradient hook: before a norm its gradient is rounding, which is zero by chance.
     """
 
     sets = (LENGTH,)
@@ -152,13 +153,20 @@ class Masking(StepRule):
         gradients, signals = ([each[name] for name in update] for each in (step.gradient, step.signal))
         weights = [vectors.cast(step.origin[name], step.like.dtype) for name in update]
         # Without momentum, a masked entry cannot be told from one that only this batch missed.
-        earlier = [each if own is new else own for each, own, new in zip(weights, signals, gradients, strict=True)]
+        earlier = [
+            own if own is not new and _may_be_frozen(step.parameters[name]) else each
+            for name, each, own, new in zip(update, weights, signals, gradients, strict=True)
+        ]
         # One pass: this is zero where both terms are. The small factor keeps them from cancelling.
         masks = torch._foreach_addcmul(gradients, weights, earlier, torch.finfo(step.like.dtype).eps)
         torch._foreach_sign_(masks)
         torch._foreach_abs_(masks)
         torch._foreach_mul_(masks, list(update.values()))
         return dict(zip(update, masks, strict=True))
+
+
+def _may_be_frozen(parameter: torch.Tensor) -> bool:
+    return parameter.ndim > 1 or bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 @STEP_RULES.register("grafting")

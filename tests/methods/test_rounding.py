@@ -57,6 +57,7 @@ MODELS = {
         (kf.KBFGS, torch.float64, 1e-10),
         (kf.KBFGS, torch.float32, 1e-3),
         (kf.KBFGSL, torch.float64, 1e-10),
+        (kf.KFAC, torch.float64, 1e-10),
         (kf.KBFGS.paper, torch.float64, 1e-10),
     ],
 )
