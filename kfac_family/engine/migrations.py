@@ -1,10 +1,11 @@
 """Brings checkpoints of earlier formats to the present one. The names here are those of stored files."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from kfac_family.core.part import KIND, Part
-from kfac_family.damping.policies import Balanced, Relaxing
+from kfac_family.damping.policies import Balanced, Relaxing, as_policy
 from kfac_family.engine.recipe import Recipe
 from kfac_family.steps.bounds import TrustRegion
 from kfac_family.steps.polyak import Polyak
@@ -93,6 +94,9 @@ def from_version_1(recipe: dict[str, Any]) -> dict[str, Any]:
 def restore_earlier_parts(recipe: Recipe, stored: Mapping[str, Any]) -> None:
     """A run that began in format 1 goes on with the parts that were then the defaults, whose state it holds."""
     values = stored["settings"] | stored["state"]
+    if recipe.began_in_format == 1:  # an earlier load may have swapped parts that this checkpoint needs
+        recipe.damping = deepcopy(as_policy(recipe.choices.damping))
+        recipe.rules = [deepcopy(rule) for rule in recipe.choices.steps]
     if values["began in format"] != 1:
         return
     kinds = {each[KIND] for each in (values["damping"], *values["rules"])}
