@@ -199,3 +199,19 @@ def test_mistakes_are_named(options, message):
     model, closure = with_closure("mlp")
     with pytest.raises((ValueError, TypeError), match=message):
         ka.compare(model, **{"closure": closure} | options)
+
+
+@pytest.mark.parametrize("method", [kf.KFAC, kf.EKFAC, kf.KBFGS])
+def test_a_live_default_is_judged_by_the_damping_and_the_directions_of_its_last_step(method):
+    model, x, y = oracles.classification()
+    closure, opt = oracles.cross_entropy(model, x, y), method(model, momentum=0.0, averaging=0.0)
+    for _ in range(38):
+        opt.step(closure)
+    assert opt.recipe.damping.saturation > 1
+    report, gradient = ka.compare(opt, closure), oracles.gradient(model, closure())
+    judged = torch.linalg.solve(report.tensors[f"{method.__name__} (live), as it is"], gradient)
+    move = oracles.update_of(opt, model, closure)  # it neither measures nor inverts
+    assert report["methods"].rows[0]["damping"] == pytest.approx(opt.diagnostics["damping"])
+    sizes = [len(oracles.weights(layer)) for layer in oracles.layers_of(model)]
+    for real, expected in zip(move.split(sizes), judged.split(sizes), strict=True):
+        assert error(-real / real.norm(), expected / expected.norm()) < 1e-8

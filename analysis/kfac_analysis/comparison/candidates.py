@@ -158,6 +158,7 @@ def with_exact_statistics(candidate: Candidate, site: Site) -> Inverse | None:
     twin.blocks.copy_widths(blocks)
     for _ in range(2):  # EKFAC measures its scales in the basis of the time before
         twin.update(site.chunks)
+        twin.blocks.copy_counts(blocks)
         twin.invert(float(damping.value), float(damping.input_share), damping.l2)
     return Inverse(twin, site)
 

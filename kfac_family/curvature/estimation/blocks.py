@@ -10,8 +10,10 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from kfac_family.core.accumulator import ROWS
 from kfac_family.core.part import CheckpointError, Part, saved
 from kfac_family.core.vectors import Vector
+from kfac_family.curvature.approximations.rule import EXAMPLES
 from kfac_family.curvature.estimation import plan
 from kfac_family.curvature.estimation.block import Block, Widths
 from kfac_family.curvature.estimation.estimator import Estimator
@@ -129,6 +131,13 @@ class Blocks(Part, saved_as="blocks"):
         self.follow_freezing()
         shared = (block for block in other if self.assigned.keys() >= set(block.layout.names))
         self._index({block.layout: self._block(block.layout, block.reason, block.widths) for block in shared})
+
+    def copy_counts(self, other: "Blocks") -> None:
+        """After a batch, take over how many rows and examples another's batches have had, since a split reads them."""
+        for block in (block for block in self if block.layout in other.by_layout):
+            own, theirs = block.rule.moments, other.by_layout[block.layout].rule.moments
+            shared = own.keys() & theirs.keys() & {ROWS, EXAMPLES}
+            block.rule.moments = own | {name: theirs[name].to(own[name]) for name in shared}
 
     def group(self, uses: Iterable[Use]) -> dict[Block, list[Use]]:
         grouped: dict[Block, list[Use]] = {}
