@@ -22,7 +22,7 @@ from kfac_family.engine.runner import ClosureRunner
 from kfac_family.engine.summary import Summary, summarise
 from kfac_family.engine.transaction import Transaction
 from kfac_family.objective.batch import Closure, Closures
-from kfac_family.objective.groups import check_group, l2_by_name
+from kfac_family.objective.groups import check_group, l2_by_name, scheduled
 from kfac_family.objective.model import WrappedModel
 from kfac_family.steps.rules import StepRule
 from kfac_family.steps.solvers import Solver
@@ -72,8 +72,8 @@ class SecondOrder(torch.optim.Optimizer):
         self.recipe = Recipe(self.wrapped, choices, strict, seed)
         self._runner = ClosureRunner(type(self).__name__, self.wrapped, self.recipe)
         self._transaction, self._strict, self._seed = Transaction(self.recipe), strict, seed
-        defaults = {"lr": lr, "weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
-        defaults["total_steps"] = total_steps
+        defaults: dict[str, Any] = {"lr": lr, "total_steps": total_steps}
+        defaults |= {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
         for rule in self.recipe.rules:
             defaults |= rule.group_defaults()
         check_group(defaults, defaults)
@@ -206,13 +206,17 @@ class SecondOrder(torch.optim.Optimizer):
             self._runner.take_recording()
             preconditioner.update(closures, index=self.recipe.steps, warm_start=True)
             if self.recipe.damping.relative:
-                self.recipe.damping_unit = preconditioner.typical_eigenvalue({})
+                self.recipe.damping_unit = preconditioner.typical_eigenvalue({}) * self.recipe.damping.saturation
             self._choose_damping([], {}, self.wrapped.like())  # for `preconditioner.apply`, until the next step
 
     @property
     def diagnostics(self) -> dict[str, float]:
         """Figures about the last step. They are brought to the host only here."""
         return self._transaction.diagnostics()
+
+    def rates_at(self, index: int) -> list[float]:
+        """Each group's present `lr`, times what its `total_steps` makes of the step with this index."""
+        return [float(scheduled(group, index)["lr"]) for group in self.param_groups]
 
     def summary(self) -> Summary:
         """For each parameter: its approximation, the factors' sizes and memory, and the reason for any fallback."""

@@ -8,7 +8,7 @@ from typing import Any
 
 ACCELERATE = "accelerate.optimizer"
 WRAPPER_DEPTH = 8  # torch's hooks, a scheduler and a GradScaler stand between a wrapper and the step
-FORWARDED = ("record", "warm_start", "summary", "diagnostics", "preconditioner")
+FORWARDED = ("record", "warm_start", "summary", "diagnostics", "preconditioner", "rates_at")
 
 DROPPED_BY_ACCELERATE = """\
 With gradient_accumulation_steps, Accelerate calls the closure of only the last batch of each step. Write:

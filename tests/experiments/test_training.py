@@ -12,7 +12,7 @@ import kfac_analysis as ka
 import kfac_family as kf
 from cli.samples import small_problem
 from experiments import samples
-from experiments.samples import by_hand, one_run, run, stored_runs
+from experiments.samples import PROBLEM, by_hand, command, one_run, run, stored_runs
 from kfac_analysis.training.memory import peak_bytes, training_memory
 from kfac_analysis.training.settings import Settings
 
@@ -129,3 +129,12 @@ def test_measuring_memory_leaves_compiled_functions_compiled():
     x = torch.ones(25)
     assert peak_bytes(lambda: doubled(x)) == 100
     assert (doubled(x).sum(), len(graphs)) == (50, 1)
+
+
+def test_the_command_and_an_experiment_pass_on_total_steps():
+    expected = by_hand(lambda model: kf.KFAC(model, seed=3, weight_decay=0.01), lambda step: 0.5 if step == 9 else 1.0)
+    line = f"train {PROBLEM} --steps 10 --seed 3 --dtype float64 --option total-steps=10 --out trials/a"
+    assert command(line).exit_code == 0
+    run(one_run("kfac", dtype="float64", options={"total_steps": 10}))
+    for result in (stored_runs(".")["a"], *stored_runs("out").values()):
+        assert [result.metrics[-1]["train_loss"], result.metrics[-1]["held_out_loss"]] == expected

@@ -91,8 +91,9 @@ def test_the_librarys_methods_have_both_kinds_at_once(method, decoupled, decay):
     assert trained(method, options={"weight_decay": decay, "decoupled_weight_decay": decoupled}) == by_hand(build)
 
 
-def test_decoupled_decay_beside_a_vanishing_l2_term_is_the_optimizers_own():
-    keys = {"options": {"weight_decay": 0.3, "decoupled_weight_decay": True}}
+@pytest.mark.parametrize("total_steps", [None, 10])
+def test_decoupled_decay_beside_a_vanishing_l2_term_is_the_optimizers_own(total_steps):
+    keys = {"options": {"weight_decay": 0.3, "decoupled_weight_decay": True, "total_steps": total_steps}}
     assert trained("kfac", l2=1e-30, **keys) == pytest.approx(trained("kfac", l2=0, **keys), rel=1e-10)
 
 

@@ -294,3 +294,13 @@ def test_a_gan_takes_the_steps_of_a_plain_loop(methods, toggle):
 def test_the_example_learns(capsys):
     runpy.run_path(str(EXAMPLES / "lightning_trainer.py"), run_name="__main__")
     assert accuracy_in(capsys.readouterr().out) > 0.8
+
+
+def test_total_steps_may_come_from_the_trainer():
+    class Scheduled(Module):
+        def configure_optimizers(self):
+            return build("kfac", self, exact=False, total_steps=self.trainer.estimated_stepping_batches)
+
+    run = Run("kfac")
+    trainer().fit(Scheduled(run, "kfac"), iter_of(run, range(10)))
+    assert_same_steps(run, Run("kfac", exact=False, total_steps=10).train(range(10)))

@@ -45,6 +45,18 @@ def make_trainer(model, optimizer, folder, callback=True, **options):
     return trainer
 
 
+def test_total_steps_acts_under_the_trainers_constant_schedule(tmp_path):
+    moves = []
+    for options in ({"total_steps": 200}, {"lr": 0.25}):
+        model = language_model()
+        make_trainer(
+            model, build("kfac", model, **options), tmp_path, max_steps=1, lr_scheduler_type="constant"
+        ).train()
+        moves.append(weights(model) - weights(language_model()))
+    assert moves[0].any()
+    assert torch.equal(*moves)
+
+
 @every_method
 def test_the_trainer_takes_the_steps_of_a_plain_loop(method, tmp_path):
     model, plain = language_model(), language_model()

@@ -45,7 +45,8 @@ class Penalty:
         """Apply the decoupled decay that made room for the L2 term, as `SecondOrder` would have."""
         if not self._decoupled or any(optimizer.diagnostics[name] for name in ("skipped", "rejected")):
             return
+        rates = optimizer.rates_at(optimizer.recipe.steps - 1)
         for index, decay in self._decoupled.items():
             group = optimizer.param_groups[index]
             for parameter in (p for p in group["params"] if p.requires_grad):
-                parameter.mul_(1 - float(group["lr"]) * decay)
+                parameter.mul_(1 - rates[index] * decay)
