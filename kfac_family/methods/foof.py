@@ -11,7 +11,7 @@ from kfac_family.curvature.estimation.estimator import MAX_WIDTH, Estimator
 from kfac_family.curvature.estimation.interval import Interval
 from kfac_family.curvature.estimation.moments import InputMoments
 from kfac_family.damping.policies import Policy
-from kfac_family.methods.kfac import DECAY, INVERSES, STATISTICS
+from kfac_family.methods.control import DECAY, INVERSES, STATISTICS
 from kfac_family.methods.options import Common, checked_keywords
 from kfac_family.optimizer import SecondOrder
 from kfac_family.steps.bounds import NormConstraint
