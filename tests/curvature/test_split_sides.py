@@ -85,7 +85,7 @@ def cnn():
 def test_kfac_solves_with_the_diagonal_blocks_of_the_exact_factors(make, shape, options, expected, device):
     model, x, y = make().to(device, torch.float64), torch.randn(9, *shape).double().to(device), torch.arange(9) % 3
     loss = partial(F.cross_entropy, target=y.to(device))
-    preconditioner = kf.Preconditioner(model, kf.ESTIMATORS["kfac"](fisher="exact", **options))
+    preconditioner = kf.Preconditioner(model, kf.ESTIMATORS["kfac"]("exact", "trace-ratio", **options))
     preconditioner.update(lambda: loss(model(x)))
     preconditioner.invert(0.01)
     assert [tuple(block.widths.values()) for block in preconditioner.blocks] == expected

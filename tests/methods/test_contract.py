@@ -18,7 +18,8 @@ def refusal(estimator, policy, rule, solver):
     """What the message must say, for the combinations that mean nothing."""
     if estimator is None and solver == "direct":
         return "needs an estimator"
-    if estimator in (None, *MOMENTS) and (rule in ("trust-region", "change-limit") or policy == "relaxing"):
+    needs_size = rule in ("polyak", "trust-region", "change-limit") or policy in ("balanced", "relaxing")
+    if estimator in (None, *MOMENTS) and needs_size:
         return "needs the size of the loss's curvature"
     if estimator in MOMENTS and (policy == "levenberg-marquardt" or solver == "cg"):
         return "only an epsilon"
@@ -69,7 +70,9 @@ def test_parts_that_do_not_fit_are_refused(build, reason):
         build()
 
 
-@pytest.mark.parametrize("other", [kf.Momentum(), kf.Averaging(), kf.NormConstraint(), kf.TrustRegion(), kf.Grafting()])
+@pytest.mark.parametrize(
+    "other", [kf.Momentum(), kf.Averaging(), kf.NormConstraint(), kf.TrustRegion(), kf.Polyak(), kf.Grafting()]
+)
 def test_quadratic_model_refuses_a_second_rule_for_the_same_job(other):
     with pytest.raises(ValueError, match=f"QuadraticModel cannot work with {type(other).__name__}: "):
         kf.SecondOrder(oracles.mlp(2, 2), kf.ESTIMATORS["kfac"](), lr=1, damping=1, steps=[other, kf.QuadraticModel()])

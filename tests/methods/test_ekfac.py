@@ -109,7 +109,7 @@ def test_an_unchanged_basis_keeps_its_scales():
 def test_inputs_that_turn_out_of_the_old_basis_are_not_overshot():
     """The old basis spreads the new inputs over 200 directions, each of which looks 200 times too flat."""
     layer, targets = nn.Linear(200, 1, bias=False).double(), torch.ones(1, 1).double()
-    opt = kf.EKFAC(layer, 0.0, 1e-4, trust_region=None, averaging=0.0, split="exact", decay=0.0)
+    opt = kf.EKFAC(layer, 0.0, 1e-4, momentum=0.0, trust_region=None, averaging=0.0, split="exact", decay=0.0)
     first, second = torch.randn(2, 1, 200).double()
     opt.step(lambda: F.mse_loss(layer(first), targets))
     opt.param_groups[0]["lr"] = 1.0

@@ -275,12 +275,19 @@ def test_a_rise_of_the_loss_is_no_stall():
     assert fit.exponent() > 1
 
 
-def test_training_goes_on_when_new_data_follows_a_loss_of_zero():
+@pytest.mark.parametrize(
+    ("options", "zero"),
+    [
+        ({}, 2e-5),  # `Balanced` keeps a saturated loss from falling further
+        ({"damping": kf.Relaxing(), "momentum": 0.0, "trust_region": kf.TrustRegion()}, 1e-6),
+    ],
+)
+def test_training_goes_on_when_new_data_follows_a_loss_of_zero(options, zero):
     x, model = torch.randn(2048, 8), nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
-    y, opt = (x @ torch.randn(8, 4)).argmax(1), kf.KFAC(model)
+    y, opt = (x @ torch.randn(8, 4)).argmax(1), kf.KFAC(model, **options)
     for rows in torch.randint(32, (500, 32)):
         opt.step(lambda rows=rows: F.cross_entropy(model(x[rows]), y[rows]))
-    assert F.cross_entropy(model(x[:32]), y[:32]) < 1e-6
+    assert F.cross_entropy(model(x[:32]), y[:32]) < zero
     assert model(x).mean(1).abs().max() < 100  # rounding has not driven the logits' common offset
     for rows in torch.randint(len(x), (200, 32)):
         opt.step(lambda rows=rows: F.cross_entropy(model(x[rows]), y[rows]))
