@@ -207,7 +207,8 @@ class SecondOrder(torch.optim.Optimizer):
             self._runner.take_recording()
             preconditioner.update(closures, index=self.recipe.steps, warm_start=True)
             if self.recipe.damping.relative:
-                self.recipe.damping_unit = preconditioner.typical_eigenvalue({}) * self.recipe.damping.saturation
+                typical = preconditioner.typical_eigenvalue({})
+                self.recipe.damping_unit = self.recipe.damping.unit(typical, preconditioner.saturation)
             self._choose_damping([], {}, self.wrapped.like())  # for `preconditioner.apply`, until the next step
 
     @property

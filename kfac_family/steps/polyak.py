@@ -73,8 +73,9 @@ class Polyak(StepRule):
         self.loss = measured if self.loss is None else measured.lerp(self.loss, earlier**RECENT)
         log = self.loss.log()
         self.log_loss = log if self.log_loss is None else log.lerp(self.log_loss, earlier)
-        # A rise means a new task, and counts as a moderate fall. The last term lets a plateau be crossed.
-        self.exponent = (self.log_loss - log).clamp_(min=-1).abs_().add_(steps**-0.5)
+        # A steep rise means a new task. A mild one may be the steps' own noise, which longer steps would feed.
+        fall = self.log_loss - log
+        self.exponent = torch.maximum(fall, (-1 - fall).clamp_(0, 1)).add_(steps**-0.5)  # a plateau must be crossed too
 
     def _mean_decreases(self, step: Step, direction: Vector) -> Tensor:
         """Not each batch's own, or a batch with a rare class would count for no more than one without."""

@@ -134,13 +134,15 @@ def test_bare_log_variances_find_the_noise_of_their_tasks(method):
     model, truth, noise = nn.Linear(6, 2), torch.randn(6, 2), torch.tensor([0.1, 2.0])
     model.log_variance = nn.Parameter(torch.zeros(2))
 
-    def loss(x):
+    def errors(x):
         outputs, y = model(x), x @ truth + noise * torch.randn(len(x), 2)
-        errors = torch.stack([F.mse_loss(outputs[:, task], y[:, task]) for task in range(2)])
-        return (errors * torch.exp(-model.log_variance) + model.log_variance).sum()
+        return torch.stack([F.mse_loss(outputs[:, task], y[:, task]) for task in range(2)])
+
+    def loss(x):
+        return (errors(x) * torch.exp(-model.log_variance) + model.log_variance).sum()
 
     train(method(model), loss, zip(torch.randn(300, 128, 6)))
-    assert (model.log_variance - noise.square().log()).abs().max() < 0.5
+    assert (model.log_variance - errors(torch.randn(4000, 6)).log()).abs().max() < 0.2
 
 
 def test_wide_layers_between_narrow_ones_keep_a_small_state():
