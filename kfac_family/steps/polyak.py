@@ -8,7 +8,7 @@ from kfac_family.core.part import Need, saved
 from kfac_family.core.registries import STEP_RULES
 from kfac_family.core.vectors import Vector
 from kfac_family.damping.policies import DECAY_EXPONENT, PREDICTED_DECREASE, REACH
-from kfac_family.steps.changes import grouping, whole_change
+from kfac_family.steps.changes import Grouping, grouping, whole_change
 from kfac_family.steps.rules import LENGTH, RECENT, StepRule
 from kfac_family.steps.step import Step
 
@@ -51,19 +51,17 @@ class Polyak(StepRule):
             return update
         direction = {name: step.direction[name] for name in update}
         blocks = grouping(step, direction)
-        decreases = self._mean_decreases(step, direction)
+        decreases = self._mean_decreases(step, direction, blocks)
         step.report(self, PREDICTED_DECREASE, (total := decreases.sum()) / self.loss)
         step.report(self, DECAY_EXPONENT, self.exponent)
 
-        norms, saturation = (decreases @ blocks.together).sqrt_(), step.preconditioner.saturation
-        allowed, whole = self.gain * self.exponent * self.loss, whole_change(step, direction, blocks).mul_(blocks.room)
-        lengths = (allowed / (norms / blocks.members).sum() / norms).clamp_(max=self.longest / saturation)
+        allowed, saturation = self.gain * self.exponent * self.loss, step.preconditioner.saturation
+        whole = whole_change(step, direction, blocks).mul_(blocks.room)
+        lengths = self._share_out(allowed, decreases, blocks).clamp_(max=self.longest / saturation)
         if self.max_change is not None:
             step.count("parameters_limited", (limits := whole * self.max_change) < lengths)
             lengths = torch.minimum(lengths, limits)
-        # Less damping lengthens a step in directions without curvature too, which only a falling loss justifies.
-        reach = torch.maximum(total * saturation / allowed, (whole.min() * self.exponent.square()).reciprocal_())
-        step.report(self, REACH, reach.mul_(self.longest))
+        step.report(self, REACH, self._reach(total * saturation / allowed, whole.min(), self.exponent))
         step.scaled_by(lengths.min())
         return vectors.scaled_each(update, lengths)
 
@@ -73,20 +71,38 @@ class Polyak(StepRule):
         self.loss = measured if self.loss is None else measured.lerp(self.loss, earlier**RECENT)
         log = self.loss.log()
         self.log_loss = log if self.log_loss is None else log.lerp(self.log_loss, earlier)
-        # A steep rise means a new task. A mild one may be the steps' own noise, which longer steps would feed.
-        fall = self.log_loss - log
-        self.exponent = torch.maximum(fall, (-1 - fall).clamp_(0, 1)).add_(steps**-0.5)  # a plateau must be crossed too
+        self.exponent = self._exponent(self.log_loss - log, steps)
 
-    def _mean_decreases(self, step: Step, direction: Vector) -> Tensor:
-        """Not each batch's own, or a batch with a rare class would count for no more than one without."""
+    def _exponent(self, fall: Tensor, steps: int) -> Tensor:
+        """A steep rise means a new task. A mild one may be the steps' own noise, which longer steps would feed."""
+        return torch.maximum(fall, (-1 - fall).clamp_(0, 1)).add_(steps**-0.5)  # a plateau must be crossed too
+
+    def _mean_decreases(self, step: Step, direction: Vector, blocks: Grouping) -> Tensor:
+        """A block's is spread evenly over its parameters, since one of them alone may predict a rise."""
         momenta = {name: group.get("momentum", 0.0) for group, names in step.groups for name in names}
         shares = vectors.constants(tuple(1 - momenta[name] for name in direction), step.like)
-        new = vectors.dots(direction, step.signal).div_(shares).clamp_(min=torch.finfo(shares.dtype).tiny)
+        new = (vectors.dots(direction, step.signal).div_(shares) @ blocks.together).div_(blocks.members)
+        new.clamp_(min=torch.finfo(new.dtype).tiny)
         known = self.decreases
         if not known.keys() >= direction.keys():
             known = dict(zip(direction, new, strict=True)) | known
         old, weight = torch.stack([known[name] for name in direction]), min(1.0, RECENT / (step.index + 1))
-        # An outlier shortens its own step in full. The mean at most doubles, or all later steps would be held back.
-        kept = new if weight == 1 else old.lerp(new, (old.sum() / new.sum()).clamp_(max=weight))
+        used, kept = self._means(old, new, weight)
         self.decreases = known | dict(zip(direction, kept.unbind(), strict=True))
-        return old.lerp(new, weight)
+        return used
+
+    def _means(self, old: Tensor, new: Tensor, weight: float) -> tuple[Tensor, Tensor]:
+        """The mean for this step, with which a hard batch counts for more than an easy one, and that for later ones.
+
+        The second at most doubles, or one outlier would hold back the rest of the run.
+        """
+        kept = new if weight == 1 else old.lerp(new, (old.sum() / new.sum()).clamp_(max=weight))
+        return old.lerp(new, weight), kept
+
+    def _share_out(self, allowed: Tensor, decreases: Tensor, blocks: Grouping) -> Tensor:
+        norms = (decreases @ blocks.together).sqrt_()
+        return allowed / (norms / blocks.members).sum() / norms
+
+    def _reach(self, over_allowed: Tensor, whole: Tensor, exponent: Tensor) -> Tensor:
+        """Less damping also lengthens a step in directions without curvature, which only a falling loss justifies."""
+        return torch.maximum(over_allowed, (whole * exponent.square()).reciprocal_()).mul_(self.longest)
