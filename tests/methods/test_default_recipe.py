@@ -58,10 +58,10 @@ def plain_kfac(W, batches, total_steps, acted):
             roots = sum(W[i].numel() * (sizes[i][0] * sizes[i][1]).sqrt() for i in layers)
             damping, r = 0.02 * sigma * (roots / sum(each.numel() for each in W)) ** 2, min(1, r * u)
             inverses = []
-            for a, g, (size_a, size_g) in zip(A, G, sizes, strict=True):
-                pi, k = (size_a / size_g).sqrt(), max(1, len(a) / len(x))
-                ridge = 1e-4 * max(0, 1 - r / 1e-3) * a.diagonal().diag()
-                damped = a + ridge + k * pi * (r * damping).sqrt() * eye(a), g + damping.sqrt() / pi * eye(g)
+            for a, g in zip(A, G, strict=True):
+                a = a + 1e-4 * max(0, 1 - r / 1e-3) * a.diagonal().diag()  # the guard against rounding
+                pi, k = (a.diagonal().mean() / g.diagonal().mean()).sqrt(), max(1, len(a) / len(x))
+                damped = a + k * pi * (r * damping).sqrt() * eye(a), g + damping.sqrt() / pi * eye(g)
                 inverses.append([each.inverse() for each in damped])
                 acted |= {name for name, acts in {"relaxing": r < 1, "rows": k > 1}.items() if acts}
         M = [0.7 * M[i] + 0.3 * D[i] for i in layers]
