@@ -75,6 +75,10 @@ class LossTerms:
         """tr(H) at the model's outputs."""
         return sum((hessian.trace() for hessian in self.hessians()), start=self._like)
 
+    def unsaturated_trace(self) -> Tensor:
+        """The most that it could be, if no softmax or sigmoid were sure of itself."""
+        return sum((hessian.unsaturated_trace() for hessian in self.hessians()), start=self._like)
+
     def slope(self) -> Tensor:
         """|g|^2 there. The trace over it turns a squared gradient into a curvature."""
         pairs = ((hessian, each.seeds) for each in self.curvatures() for hessian in each.hessians)

@@ -157,8 +157,10 @@ class Masking(StepRule):
             own if own is not new and _may_be_frozen(step.parameters[name]) else each
             for name, each, own, new in zip(update, weights, signals, gradients, strict=True)
         ]
-        # One pass: this is zero where both terms are. The small factor keeps them from cancelling.
-        masks = torch._foreach_addcmul(gradients, weights, earlier, torch.finfo(step.like.dtype).eps)
+        # This is zero where both terms are. The small factor keeps them from cancelling, and the sign from underflow.
+        masks = torch._foreach_addcmul(
+            gradients, weights, torch._foreach_sign(earlier), torch.finfo(step.like.dtype).eps
+        )
         torch._foreach_sign_(masks)
         torch._foreach_abs_(masks)
         torch._foreach_mul_(masks, list(update.values()))

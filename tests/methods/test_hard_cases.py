@@ -149,3 +149,12 @@ def test_wide_layers_between_narrow_ones_keep_a_small_state():
     model = network(12, *[5120, 64] * 3, 4)
     train(opt := kf.KFAC(model), classifying(model), [labelled(64)])
     assert sum(row.bytes for row in opt.summary().rows) < 12 * oracles.weights(model).nbytes
+
+
+@pytest.mark.parametrize("method", [kf.KFAC, kf.KBFGS])
+@pytest.mark.parametrize("loss", [F.mse_loss, F.poisson_nll_loss, F.binary_cross_entropy_with_logits])
+def test_a_heavily_weighted_batch_is_not_taken_for_saturation(method, loss):
+    model = network(6, 8, 1)
+    batches = [(torch.randn(32, 6), torch.rand(32, 1), 1e5 if index == 0 else 1.0) for index in range(100)]
+    train(opt := method(model), lambda x, y, weight: weight * loss(model(x), y), batches)
+    assert opt.preconditioner.saturation == 1

@@ -86,3 +86,18 @@ def test_an_entry_that_one_batch_misses_takes_its_whole_step(momentum, seen_befo
         moves.append(move)
     assert moves[0].all()
     assert torch.equal(*moves)
+
+
+def test_a_row_that_was_seen_long_ago_still_gets_its_average():
+    model, x = nn.Embedding(3, 2), torch.randn(2)
+    opt = kf.SecondOrder(
+        model,
+        kf.ESTIMATORS["kfac"](),
+        lr=0.1,
+        damping=1.0,
+        steps=[kf.Momentum(0.7), kf.Averaging(recent=1), kf.Masking()],
+    )
+    for index in range(330):
+        before = model.weight[2].clone()
+        opt.step(lambda index=index: F.mse_loss(model(torch.tensor([0, 2 if index == 40 else 1])), x.expand(2, 2)))
+    assert (model.weight[2] != before).all()

@@ -17,7 +17,7 @@ from kfac_family.objective.evaluation import Evaluation
 from kfac_family.objective.model import WrappedModel
 from kfac_layers import Layout, Sample
 
-REMAINING_LOSS, OUTPUT_CURVATURE = "remaining loss", "output curvature"
+REMAINING_LOSS, OUTPUT_TRACE, UNSATURATED = "remaining loss", "output trace", "unsaturated trace"
 BATCH_ROWS = "batch rows"  # the owner, in an accumulator, of each layer's number of rows
 
 type Statistics = dict[Hashable, Sums]  # by each block's layout, and under LOSS
@@ -26,6 +26,11 @@ type Statistics = dict[Hashable, Sums]  # by each block's layout, and under LOSS
 def remaining_loss(statistics: Statistics) -> Tensor | None:
     """About how far the batch's loss could still fall, if that was measured."""
     return statistics.get(LOSS, {}).get(REMAINING_LOSS)
+
+
+def curvature_left(statistics: Statistics) -> Tensor:
+    """The share of the loss's curvature at the outputs that its softmaxes and sigmoids still have."""
+    return (statistics[LOSS][OUTPUT_TRACE] / statistics[LOSS][UNSATURATED]).nan_to_num_(1.0)
 
 
 class Measurement:
@@ -64,7 +69,8 @@ class Measurement:
                 accumulator.add(BATCH_ROWS, {repr(each): like.new_full((), count) for each, count in rows.items()}, 0)
             if targets and self.sizes_loss:
                 terms = evaluation.terms
-                accumulator.add(LOSS, {REMAINING_LOSS: terms.remaining_loss(), OUTPUT_CURVATURE: terms.trace}, 1)
+                traces = {OUTPUT_TRACE: terms.trace, UNSATURATED: terms.unsaturated_trace()}
+                accumulator.add(LOSS, {REMAINING_LOSS: terms.remaining_loss(), **traces}, 1)
             # Sources that read the real backward pass go last, because it frees the graph.
             sources = {index: blocks.estimators[index].source for index in targets}
             for index in sorted(sources, key=lambda at: (sources[at].goes_last, Need.REPLAY in sources[at].needs)):

@@ -19,7 +19,7 @@ from kfac_family.curvature.estimation.block import Block
 from kfac_family.curvature.estimation.blocks import Blocks
 from kfac_family.curvature.estimation.estimator import Estimator
 from kfac_family.curvature.estimation.factorisation import factorise
-from kfac_family.curvature.estimation.measurement import OUTPUT_CURVATURE, Measurement, Statistics, remaining_loss
+from kfac_family.curvature.estimation.measurement import Measurement, Statistics, curvature_left, remaining_loss
 from kfac_family.curvature.estimation.source import LOSS
 from kfac_family.curvature.estimation.stacks import Stack, stacks, withdraw
 from kfac_family.damping.splits import Damping
@@ -51,7 +51,7 @@ class Preconditioner(Part, saved_as="preconditioner"):
 
     remaining_loss: Tensor | None = saved("remaining loss")  # about how far it could still fall, averaged
     saturation: Tensor | float = saved("saturation", 1.0)
-    """By how much the loss's curvature at the outputs has fallen below half of its mean over all measurements."""
+    """By how much the curvature of the loss's softmaxes and sigmoids has fallen below half of its mean so far."""
     _output_curvatures: tuple[int, Tensor, Tensor] | None = saved("output curvatures")  # count, mean, recent mean
     _damping: tuple[Tensor, Tensor | float, dict[str, float]] | None = saved("damping")  # the arguments of `damp`
 
@@ -203,7 +203,7 @@ class Preconditioner(Part, saved_as="preconditioner"):
         if (measured := remaining_loss(statistics)) is not None:
             earlier = self.remaining_loss
             self.remaining_loss = measured if earlier is None else measured.lerp(earlier, LOSS_DECAY)
-            self._follow_saturation(statistics[LOSS][OUTPUT_CURVATURE])
+            self._follow_saturation(curvature_left(statistics))
 
         def apart(block: Block) -> Hashable:
             # Moments of the gradient are measured a stack at a time. Recorded statistics come for each block.
@@ -288,9 +288,9 @@ class Preconditioner(Part, saved_as="preconditioner"):
             stack.hand_back(rule)
         return events
 
-    def _follow_saturation(self, trace: Tensor) -> None:
-        count, mean, recent = self._output_curvatures or (0, trace, trace)
-        mean, recent = mean.lerp(trace, 1 / (count + 1)), trace.lerp(recent, self.blocks.estimators[0].decay)
+    def _follow_saturation(self, left: Tensor) -> None:
+        count, mean, recent = self._output_curvatures or (0, left, left)
+        mean, recent = mean.lerp(left, 1 / (count + 1)), left.lerp(recent, self.blocks.estimators[0].decay)
         self._output_curvatures = count + 1, mean, recent
         self.saturation = (mean / recent / SATURATED).nan_to_num_(1.0).clamp_(1, MOST_SATURATED)
 

@@ -40,6 +40,10 @@ class OutputHessian(ABC):
         """tr(H). Where the loss was given probabilities or their logarithms, it is taken on the logits."""
         return self.diagonal().sum()
 
+    def unsaturated_trace(self) -> Tensor:
+        """A bound on `trace` for a softmax or a sigmoid, which lose curvature as they grow sure. Otherwise `trace`."""
+        return self.trace()
+
     def slope(self, gradient: Tensor) -> Tensor:
         """|g|^2, taken where `trace` is."""
         return gradient.square().sum()
@@ -84,6 +88,9 @@ class Elementwise(OutputHessian):
     def trace(self) -> Tensor:
         return super().trace() if self.link is None else (self._diagonal * (link := self._rows(self.link)) * link).sum()
 
+    def unsaturated_trace(self) -> Tensor:
+        return self.trace() if self.probability is None else self.summand_weights().sum() / 4
+
     def slope(self, gradient: Tensor) -> Tensor:
         return super().slope(gradient if self.link is None else gradient * self._rows(self.link))
 
@@ -118,6 +125,9 @@ class Categorical(OutputHessian):
 
     def summand_weights(self) -> Tensor:
         return self.mass
+
+    def unsaturated_trace(self) -> Tensor:
+        return self.mass.expand(*self.p.shape[:-1], 1).sum()
 
     def slope(self, gradient: Tensor) -> Tensor:
         return super().slope(self._centre(gradient) if self.normalised else gradient)
