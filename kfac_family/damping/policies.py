@@ -83,7 +83,7 @@ class Balanced(Policy):
     consults: ClassVar[Mapping[str, bool]] = {REACH: False}
 
     input_share: Tensor | float = saved("input share", 1.0)
-    reach: Tensor | None = saved("reach")
+    reach: Tensor | None = saved("reach")  # the largest since the last factorisation, so that rare batches count
 
     def __init__(self, value: float = 0.02) -> None:
         super().__init__(value, relative=True)
@@ -92,11 +92,13 @@ class Balanced(Policy):
         return typical * saturation
 
     def adapt(self, step: Proposal) -> None:
-        self.reach = step.reports_for(self).get(REACH)
+        if (reach := step.reports_for(self).get(REACH)) is not None:
+            self.reach = reach if self.reach is None else reach.maximum(self.reach)
 
     def prepare(self) -> None:
         if self.reach is not None:
             self.input_share = self.reach.nan_to_num(1.0).mul_(self.input_share).clamp_(LEAST_INPUT_SHARE, 1)
+            self.reach = None
 
 
 @DAMPING.register("relaxing")

@@ -57,7 +57,7 @@ def plain_kfac(W, batches, total_steps, acted):
             sizes = [(A[i].diagonal().mean(), G[i].diagonal().mean()) for i in layers]
             roots = sum(W[i].numel() * (sizes[i][0] * sizes[i][1]).sqrt() for i in layers)
             damping, r = 0.02 * sigma * (roots / sum(each.numel() for each in W)) ** 2, min(1, r * u)
-            inverses = []
+            inverses, u = [], 0
             for a, g in zip(A, G, strict=True):
                 a = a + 1e-4 * max(0, 1 - r / 1e-3) * a.diagonal().diag()  # the guard against rounding
                 pi, k = (a.diagonal().mean() / g.diagonal().mean()).sqrt(), max(1, len(a) / len(x))
@@ -71,7 +71,7 @@ def plain_kfac(W, batches, total_steps, acted):
         q, kept = mean_q + w * (new_q - mean_q), w if w == 1 else min(w, mean_q.sum() / new_q.sum())
         mean_q = mean_q + kept * (new_q - mean_q)
         rho = [P[i].norm() / max(W[i].norm(), (len(W[i]) / 3) ** 0.5) / (3 if i == layers[-1] else 1) for i in layers]
-        u = 0.1 * max(sigma * q.sum() / (2 * p * h), max(rho) / p**2)
+        u = max(u, 0.1 * sigma * q.sum() / (2 * p * h), 0.1 * max(rho) / p**2)
         rate = min(1, t / (0.02 * total_steps), (abs(total_steps - t) + 1) / (0.2 * total_steps)) if total_steps else 1
         for i in layers:
             bounds = {
