@@ -97,7 +97,7 @@ def rare_class(build, seed):
         return F.binary_cross_entropy_with_logits(model(torch.randn(count, 20) + 0.8 * labels), labels)
 
     model = network(20, 32, 1)
-    fit(build(model), loss, [32] * 1500)
+    fit(build(model), loss, [32] * 4000)
     return loss(100_000).item()
 
 
