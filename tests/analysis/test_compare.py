@@ -207,7 +207,7 @@ def test_a_live_default_is_judged_by_the_damping_and_the_directions_of_its_last_
     closure, opt = oracles.cross_entropy(model, x, y), method(model, momentum=0.0, averaging=0.0)
     for _ in range(38):
         opt.step(closure)
-    assert opt.recipe.damping.saturation > 1
+    assert opt.preconditioner.saturation > 1
     report, gradient = ka.compare(opt, closure), oracles.gradient(model, closure())
     judged = torch.linalg.solve(report.tensors[f"{method.__name__} (live), as it is"], gradient)
     move = oracles.update_of(opt, model, closure)  # it neither measures nor inverts

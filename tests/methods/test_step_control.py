@@ -278,7 +278,7 @@ def test_a_rise_of_the_loss_is_no_stall():
 @pytest.mark.parametrize(
     ("options", "zero"),
     [
-        ({}, 2e-5),  # `Balanced` keeps a saturated loss from falling further
+        ({}, 1e-3),  # the default shortens its steps as the loss saturates
         ({"damping": kf.Relaxing(), "momentum": 0.0, "trust_region": kf.TrustRegion()}, 1e-6),
     ],
 )
