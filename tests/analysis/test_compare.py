@@ -205,7 +205,7 @@ def test_mistakes_are_named(options, message):
 def test_a_live_default_is_judged_by_the_damping_and_the_directions_of_its_last_step(method):
     model, x, y = oracles.classification()
     closure, opt = oracles.cross_entropy(model, x, y), method(model, momentum=0.0, averaging=0.0)
-    for _ in range(38):
+    for _ in range(62):
         opt.step(closure)
     assert opt.preconditioner.saturation > 1
     report, gradient = ka.compare(opt, closure), oracles.gradient(model, closure())
